@@ -1,0 +1,232 @@
+"""The information geometry of Boltzmann machines, after Tanaka.
+
+A machine has canonical coordinates (h, w), which are an `Ising`; expectation coordinates
+(⟨s_i⟩, ⟨s_i s_j⟩); and mixed ones (⟨s_i⟩, w). Those with one w form a leaf F(w), and those with
+one mean a leaf A(m). Everything is exact under `Exact()`, and is the picture that an order
+draws under `Plefka(order)`. Leading axes are batch axes, and a failure gives NaN.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from mfjax.arrays import inner, or_nan
+from mfjax.jobs import MAX_STEPS, as_mean, map_checked, warn_of_failures
+from mfjax.methods.base import Method
+from mfjax.methods.exact import Exact
+from mfjax.methods.mean_field import MeanField
+from mfjax.methods.plefka.method import Plefka
+from mfjax.methods.support import require_fit
+from mfjax.models.ising import Ising
+from mfjax.models.problem import Problem
+from mfjax.solve.implicit import Stopping, default_tol
+from mfjax.solve.newton import find_zero
+
+EXACT = Exact()
+
+Point = Float[Array, " n+pairs"]  # one number for each spin, then one for each pair i < j
+
+
+class Expectation(NamedTuple):
+    mean: Float[Array, "*batch n"]
+    moments: Float[Array, "*batch n n"]  # ⟨s_i s_j⟩
+
+
+class Mixed(NamedTuple):
+    mean: Float[Array, "*batch n"]
+    w: Float[Array, "*batch n n"]
+
+
+def to_expectation(model: Ising, method: Method = EXACT) -> Expectation:
+    """Return the gradient of ψ = ln Z. For moments by linear response, see `covariance`."""
+    mean, pairs = _unpack(_over(_expectation, method, model))
+    return Expectation(mean, pairs + jnp.eye(model.size, dtype=pairs.dtype))
+
+
+def to_mixed(model: Ising, method: Method = EXACT) -> Mixed:
+    return Mixed(_unpack(_over(_expectation, method, model))[0], model.w)
+
+
+def from_mixed(mean: Any, w: Any, method: Method = EXACT) -> Ising:
+    """Return the machine where the leaves A(mean) and F(w) cross: h = ∂φ/∂m."""
+    point = _with_mean(mean, w)
+    return Ising(_over(_fields, method, point), point.w)
+
+
+def from_expectation(mean: Any, moments: Any, method: Method = EXACT) -> Ising:
+    """Return the machine with these moments."""
+    _require_correlations(method)
+    return Ising(*_unpack(_over(_canonical, method, _with_mean(mean, moments))))
+
+
+def leaf_f(w: Any, means: Any, method: Method = EXACT) -> Ising:
+    """Return the machines on F(w), which share the couplings `w`, at a batch of `means`."""
+    return from_mixed(means, w, method)
+
+
+def leaf_a(mean: Any, couplings: Any, method: Method = EXACT) -> Ising:
+    """Return the machines on A(mean), which share the `mean`, at a batch of `couplings`."""
+    return from_mixed(mean, couplings, method)
+
+
+def log_partition(model: Ising, method: Method = EXACT) -> Float[Array, " *batch"]:
+    """Return ψ(h, w), the potential of F(w) in h. The offset and the diagonal are left out."""
+    return _over(_psi, method, model)
+
+
+def gibbs_potential(mean: Any, w: Any, method: Method = EXACT) -> Float[Array, " *batch"]:
+    """Return φ(m, w), the dual of ψ on F(w)."""
+    return _over(_phi, method, _with_mean(mean, w))
+
+
+def coupling_potential(mean: Any, w: Any, method: Method = EXACT) -> Float[Array, " *batch"]:
+    """Return -φ(m, w), the potential of A(m) in w, whose gradient is ⟨s_i s_j⟩."""
+    return -gibbs_potential(mean, w, method)
+
+
+def negative_entropy(mean: Any, moments: Any, method: Method = EXACT) -> Float[Array, " *batch"]:
+    """Return the dual of `coupling_potential` on A(m), which is also that of ψ in (h, w)."""
+    _require_correlations(method)
+    return _over(_negative_entropy, method, _with_mean(mean, moments))
+
+
+def fisher_metric(
+    model: Ising, method: Method = EXACT, coordinates: Literal["canonical", "mixed"] = "canonical"
+) -> Float[Array, "*batch n+pairs n+pairs"]:
+    """Return the metric at `model`, on N coordinates for the spins and then the pairs i < j.
+
+    In mixed coordinates it is block diagonal: the leaves cross at right angles.
+    """
+    metrics = {"canonical": _canonical_metric, "mixed": _mixed_metric}
+    if coordinates not in metrics:
+        raise ValueError(f"There are no coordinates {coordinates!r}. Use 'canonical' or 'mixed'.")
+    return _over(metrics[coordinates], method, model)
+
+
+def divergence(p: Ising, q: Ising, method: Method = EXACT) -> Float[Array, " *batch"]:
+    """Return the Kullback-Leibler divergence D(p‖q), as the Bregman divergence of ψ."""
+    return _over(_divergence, method, p, q)
+
+
+def _psi(method: Method, canonical: Point) -> Float[Array, ""]:
+    stopping = Stopping(default_tol(canonical.dtype), MAX_STEPS)
+    result = method.solve(Problem(Ising(*_unpack(canonical))), None, stopping)
+    return result.log_z * or_nan(result.converged, 1)  # a product, so that derivatives fail too
+
+
+def _expectation(method: Method, canonical: Point) -> Point:
+    return jax.grad(_psi, 1)(method, canonical)
+
+
+def _phi(method: Method, mixed: Point) -> Float[Array, ""]:
+    mean, w = _unpack(mixed)
+    if isinstance(method, MeanField):
+        return method.free_energy(Problem(Ising(jnp.zeros_like(mean), w)).system(), mean)
+    h = _fields(method, mixed)
+    return inner(h, mean) - _psi(method, mixed.at[: len(h)].set(h))
+
+
+def _fields(method: Method, mixed: Point) -> Float[Array, " n"]:
+    n = _spin_count(mixed)
+    if isinstance(method, MeanField):
+        return jax.grad(_phi, 1)(method, mixed)[:n]
+
+    def mismatch(mixed: Point, h: Array) -> Array:
+        return _expectation(method, mixed.at[:n].set(h))[:n] - mixed[:n]
+
+    return find_zero(mismatch, mixed, jnp.zeros_like(mixed[:n]))
+
+
+def _canonical(method: Method, expectation: Point) -> Point:
+    n = _spin_count(expectation)
+    if not isinstance(method, MeanField):
+        start = jnp.zeros_like(expectation)
+        return find_zero(lambda goal, x: _expectation(method, x) - goal, expectation, start)
+
+    def mismatch(goal: Point, pairs: Array) -> Array:
+        return jax.grad(_phi, 1)(method, goal.at[n:].set(pairs))[n:] + goal[n:]
+
+    mixed = expectation.at[n:].set(
+        find_zero(mismatch, expectation, jnp.zeros_like(expectation[n:]))
+    )
+    return mixed.at[:n].set(_fields(method, mixed))
+
+
+def _negative_entropy(method: Method, expectation: Point) -> Float[Array, ""]:
+    canonical, n = _canonical(method, expectation), _spin_count(expectation)
+    return inner(canonical[n:], expectation[n:]) + _phi(
+        method, canonical.at[:n].set(expectation[:n])
+    )
+
+
+def _canonical_metric(method: Method, canonical: Point) -> Array:
+    return jax.jacfwd(_expectation, 1)(method, canonical)
+
+
+def _mixed_metric(method: Method, canonical: Point) -> Array:
+    metric, n = _canonical_metric(method, canonical), _spin_count(canonical)
+    mixed_by_canonical = jnp.eye(len(metric), dtype=metric.dtype).at[:n].set(metric[:n])
+    pull_back = partial(jnp.linalg.solve, mixed_by_canonical.T)
+    return pull_back(pull_back(metric).T)
+
+
+def _divergence(method: Method, p: Point, q: Point) -> Float[Array, ""]:
+    return _psi(method, q) - _psi(method, p) - inner(_expectation(method, p), q - p)
+
+
+def _over(function: Callable, method: Method, *models: Ising) -> Array:
+    """Apply a function of packed points to batches of (vector, symmetric matrix) pairs."""
+    for model in models:
+        if not isinstance(model, Ising) or model.size != models[0].size:
+            raise ValueError(f"Geometry needs Ising models on the same spins, not {model!r}.")
+        require_fit(model, method)
+    values, finite = _mapped(function, method, models)
+    warn_of_failures(finite, method)
+    return values
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _mapped(function: Callable, method: Method, models: tuple[Ising, ...]) -> tuple[Array, Array]:
+    n = models[0].size
+    i, j = np.triu_indices(n, 1)
+
+    def member(models: tuple[Ising, ...]) -> tuple[Array, Array]:
+        points = (jnp.concatenate([m.h, (m.w[i, j] + m.w[j, i]) / 2]) for m in models)
+        values = function(method, *points)
+        return values, jnp.isfinite(values).all()
+
+    second_order = function in (_canonical, _negative_entropy, _canonical_metric, _mixed_metric)
+    directions = n + len(i) * second_order
+    workspace = directions * (method.workspace(models[0]) + 8 * directions)
+    return map_checked(member, models, tuple(model.ranks for model in models), workspace, 0)
+
+
+def _with_mean(mean: Any, matrix: Any) -> Ising:
+    """Borrow the model's checks and batch axes for another pair of a vector and a matrix."""
+    point = Ising(mean, matrix)
+    as_mean(point, mean)
+    return point
+
+
+def _spin_count(point: Point) -> int:
+    return int((2 * point.shape[-1]) ** 0.5)
+
+
+def _unpack(point: Point) -> tuple[Array, Array]:
+    n = _spin_count(point)
+    i, j = np.triu_indices(n, 1)
+    upper = jnp.zeros((*point.shape[:-1], n, n), point.dtype).at[..., i, j].set(point[..., n:])
+    return point[..., :n], upper + upper.mT
+
+
+def _require_correlations(method: Method) -> None:
+    if isinstance(method, Plefka) and method.order < 2:
+        raise ValueError(
+            f"Under {method} the moments do not depend on w, so they cannot determine it. "
+            "Use TAP(), a higher order or Exact()."
+        )

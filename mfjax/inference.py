@@ -1,0 +1,124 @@
+"""Inference: means, marginals, ln Z, and the free energy that they come from."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mfjax.arrays import or_nan
+from mfjax.jobs import MAX_STEPS, Job, as_mean, map_checked, prepare, warn_of_failures
+from mfjax.methods.base import Method, Result
+from mfjax.methods.mean_field import MeanField
+from mfjax.methods.plefka.method import Plefka
+from mfjax.methods.support import require_fit
+from mfjax.models.base import Model
+from mfjax.models.problem import Problem
+from mfjax.solve.implicit import Stopping
+
+
+def infer(
+    model: Model,
+    method: Method,
+    evidence: Any = None,
+    init: Any = None,
+    tol: float | None = None,
+    max_steps: int = MAX_STEPS,
+) -> Result:
+    """Estimate the means, marginals and ln Z of each model in a batch.
+
+    Args:
+        model: The distribution, or a batch of them.
+        method: The approximation, such as `TAP()`.
+        evidence: Observed values (..., N) in the model's coding, and NaN for the rest.
+        init: Where to start: an earlier result, or means.
+        tol: How closely the equation must hold: 1e-5 in float32 and 1e-10 in float64 by default.
+        max_steps: When to give up.
+
+    The result is differentiable in the model's parameters, to any order, without going back through
+    the steps. If some members fail, `converged` marks them, and a plain call warns.
+    """
+    result = _infer(method, *prepare(model, method, evidence, init, tol, max_steps))
+    warn_of_failures(result.converged, method)
+    return result
+
+
+@partial(jax.jit, static_argnums=(0, 2))
+def _infer(method: Method, job: Job, stopping: Stopping) -> Result:
+    def member(job: Job) -> Result:
+        result = method.solve(*job, stopping)
+        posed = job.problem.evidence_is_valid()
+        mean, marginals = or_nan(
+            posed & jnp.isfinite(result.log_z), (result.mean, result.marginals)
+        )
+        log_z, converged = or_nan(posed, result.log_z), result.converged & posed
+        return dataclasses.replace(
+            result, mean=mean, marginals=marginals, log_z=log_z, converged=converged
+        )
+
+    model = job.problem.model
+    require_fit(model, method)
+    return job.map(
+        member, method.workspace(model), model.size * (1 + int(model.state_counts.max()))
+    )
+
+
+def free_energy(model: Model, method: Method, mean: Any) -> Float[Array, " *batch"]:
+    """Evaluate the Gibbs free energy G that `method` assigns to `mean`.
+
+    At its minimum it is the estimate of -ln Z, and its inverse Hessian is the covariance.
+    """
+    _require_free_energy(model, method)
+    return _at_mean(_free_energy, method, model, as_mean(model, mean))
+
+
+def fixed_point_map(model: Model, method: Method) -> Callable[[Any], Float[Array, "*batch n"]]:
+    """Return the mean field equation, as a pure function from means to the next means."""
+    _require_free_energy(model, method)
+    return jax.tree_util.Partial(partial(_apply_map, method), model)
+
+
+def plefka_terms(model: Model, order: int, mean: Any) -> Float[Array, "*batch order"]:
+    """Return the terms T_1 to T_order that the couplings add to ln Z at `mean`.
+
+    An order can be trusted while their sizes fall.
+    """
+    _require_free_energy(model, Plefka(order))
+    return _at_mean(_terms, Plefka(order), model, as_mean(model, mean))
+
+
+def _apply_map(method: MeanField, model: Model, mean: Any) -> Float[Array, "*batch n"]:
+    return _at_mean(_next_mean, method, model, as_mean(model, mean))
+
+
+def _free_energy(method: MeanField, system: Any, mean: Array) -> Array:
+    return method.free_energy(system, mean)
+
+
+def _next_mean(method: MeanField, system: Any, mean: Array) -> Array:
+    return system.to_user(system.mean(system.h + method.force(system, mean)))
+
+
+def _terms(method: Plefka, system: Any, mean: Array) -> Array:
+    return jnp.array(method.terms(system, mean), mean.dtype)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _at_mean(function: Callable, method: MeanField, model: Model, mean: Array) -> Array:
+    def member(point: tuple[Model, Array]) -> Array:
+        system = Problem(point[0]).system()
+        return function(method, system, system.from_user(point[1]))
+
+    ranks = (model.ranks, len(model.statistic_shape))
+    return map_checked(member, (model, mean), ranks, method.workspace(model), 0)
+
+
+def _require_free_energy(model: Model, method: Method) -> None:
+    if isinstance(method, Method) and not isinstance(method, MeanField):
+        raise ValueError(
+            f"{method} is not a function of the means alone. Use Naive(), TAP() or Plefka(order)."
+        )
+    require_fit(model, method)

@@ -1,0 +1,125 @@
+"""What every public call does around its method: check the request, map it, report failures."""
+
+import math
+import numbers
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from mfjax.arrays import first_true, is_traced
+from mfjax.errors import ConvergenceWarning
+from mfjax.methods.base import Method, Result, Start
+from mfjax.methods.support import require_fit
+from mfjax.models.base import Model
+from mfjax.models.problem import Problem, as_evidence
+from mfjax.solve.batch import batch_shape, map_members
+from mfjax.solve.implicit import Stopping, default_tol
+from mfjax.solve.memory import require_memory
+
+MAX_STEPS = 5000
+
+
+class Job(NamedTuple):
+    """The arrays of a request, which may be batched."""
+
+    problem: Problem
+    init: Start | None
+
+    def map(self, function: Callable[["Job"], Any], workspace: int, answer_size: int) -> Any:
+        """Apply `function` to each member. It takes `workspace` bytes, and returns some numbers."""
+        model = self.problem.model
+        job = self._replace(problem=self.problem._replace(canonical=model.is_canonical()))
+        ranks = Job(job.problem.ranks, self.init and self.init.ranks)
+        return map_checked(function, job, ranks, workspace, answer_size * model.dtype.itemsize)
+
+
+def map_checked(
+    function: Callable[[Any], Any], tree: Any, ranks: Any, workspace: int, answer_bytes: int
+) -> Any:
+    try:
+        count = math.prod(batch_shape(tree, ranks))
+    except ValueError:
+        shapes = jax.tree.map(lambda leaf, rank: leaf.shape[: leaf.ndim - rank], tree, ranks)
+        found = {s for s in jax.tree.leaves(shapes, lambda s: type(s) is tuple) if s}
+        raise ValueError(
+            f"The batch axes of the model and the other arguments do not broadcast: {found}. "
+            "Give each leading axis one length, or length 1 to share along it."
+        ) from None
+    require_memory(
+        2 * count * answer_bytes + workspace,
+        f"This job, on a batch of {count:,},",
+        "Use a smaller batch or a cheaper method; for correlations, pick entries with `indices=`.",
+    )
+    return map_members(function, tree, ranks, workspace)
+
+
+def prepare(
+    model: Model, method: Method, evidence: Any, init: Any, tol: float | None, max_steps: int
+) -> tuple[Job, Stopping]:
+    if not (isinstance(model, Model) and isinstance(method, Method)):
+        require_fit(model, method)  # otherwise it runs once, when the call is traced
+    if tol is not None and (is_traced(tol) or not tol >= 0):
+        raise ValueError(f"tol must be a plain number from 0 up, such as 1e-5, not {tol}.")
+    if not isinstance(max_steps, numbers.Integral) or max_steps < 0:
+        raise ValueError(f"max_steps must be a plain whole number from 0 up, not {max_steps}.")
+    tol = default_tol(model.dtype) if tol is None else float(tol)
+    job = Job(Problem(model, as_evidence(model, evidence)), _as_start(model, init))
+    return job, Stopping(tol, min(int(max_steps), 2**30))
+
+
+def as_mean(model: Model, mean: Any, name: str = "mean") -> Float[Array, "*batch n"]:
+    """Check means in the model's coding, or marginals if it has more than two states."""
+    traced = is_traced(mean)
+    mean = jnp.asarray(mean, model.dtype) if traced else np.asarray(mean, model.dtype)
+    shape = model.statistic_shape
+    if mean.shape[-len(shape) :] != shape:
+        raise ValueError(
+            f"{name} has shape {mean.shape}, but for this model it must end in {shape}. "
+            f"Pass an array shaped like result.{'mean' if len(shape) == 1 else 'marginals'}."
+        )
+    low, high = model.CODING or (0, 1)
+    if not traced and (outside := (mean < low - 1e-6) | (mean > high + 1e-6)).any():
+        place = first_true(outside)
+        raise ValueError(
+            f"{name}{list(place)} is {mean[place]:g}, which no distribution gives. "
+            f"Keep it between {low} and {high}."
+        )
+    return mean
+
+
+def _as_start(model: Model, init: Any) -> Start | None:
+    if init is None:
+        return None
+    if isinstance(init, Result):
+        expected = (model.size, int(model.state_counts.max()))
+        if init.marginals.shape[-2:] != expected:
+            raise ValueError(
+                f"init has marginals of shape {init.marginals.shape}, but this model's end in "
+                f"{expected}. Pass the result of a model with the same variables."
+            )
+        return Start(init.marginals.astype(model.dtype))
+    mean = as_mean(model, init, "init")
+    if len(model.statistic_shape) == 2:
+        return Start(mean)
+    low, high = model.CODING or (0, 1)
+    stack = jnp.stack if is_traced(mean) else np.stack
+    return Start(stack([high - mean, mean - low], axis=-1) / (high - low))
+
+
+def warn_of_failures(converged: Bool[Array, " *batch"], method: Method) -> None:
+    """Warn once, unless the call is being traced and nothing is known yet."""
+    known = converged.to_concrete_value() if isinstance(converged, jax.core.Tracer) else converged
+    if known is None or not known.is_fully_addressable or (flags := np.asarray(known)).all():
+        return
+    warnings.warn(
+        f"{method} did not converge on {np.count_nonzero(~flags):,} of {flags.size:,} models. "
+        "Check that their parameters are finite and their evidence is possible; "
+        "then raise max_steps, loosen tol, use float64 or try another method.",
+        ConvergenceWarning,
+        stacklevel=3,
+    )

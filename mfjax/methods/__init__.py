@@ -1,0 +1,1 @@
+"""How a distribution is approximated: one file for each family."""

@@ -1,0 +1,107 @@
+"""Methods whose state is the means. Each is a free energy, and the rest is derived here."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from mfjax.arrays import inner
+from mfjax.methods.base import Method, Result, Start
+from mfjax.models.problem import Problem
+from mfjax.solve import implicit
+from mfjax.solve.batch import matrix_of
+from mfjax.solve.descent import Point, descend
+from mfjax.solve.implicit import Root, Stopping, Vector
+from mfjax.solve.linear import Linear, conjugate_gradients
+
+
+class MeanField(Method):
+    """An approximation with the free energy G(m) = -(entropy + h·m + interaction).
+
+    A subclass defines `interaction` and nothing else.
+    """
+
+    def interaction(self, system: Any, mean: Vector) -> Float[Array, ""]:
+        """Return what the couplings add to ln Z at fixed means."""
+        raise NotImplementedError
+
+    def free_energy(self, system: Any, mean: Vector) -> Float[Array, ""]:
+        energy = inner(system.h, mean) + self.interaction(system, mean) + system.offset
+        return -(system.entropy_of_mean(mean) + energy)
+
+    def force(self, system: Any, mean: Vector) -> Vector:
+        """Return the field that the couplings exert."""
+        return jax.grad(partial(self.interaction, system))(mean)
+
+    def evaluate(self, system: Any, field: Vector) -> Point:
+        field = system.where_free(field)
+        mean = system.mean(field)
+        interaction, force = jax.value_and_grad(partial(self.interaction, system))(mean)
+        value = system.uncoupled_log_z(field, mean) + interaction
+        return Point(field, mean, system.where_free(system.h + force) - field, -value)
+
+    def root(self, problem: Problem, init: Start | None, stopping: Stopping) -> Root:
+        system = problem.system()
+        start = system.h
+        if init is not None:
+            given = system.field_of(init.marginals)
+            start = jnp.where(jnp.isfinite(given), given, start)
+        start = jax.lax.stop_gradient(system.where_free(start))
+        return implicit.solve(self, stopping, problem, start)
+
+    def solve(self, problem: Problem, init: Start | None, stopping: Stopping) -> Result:
+        field, *rest = self.root(problem, init, stopping)
+        marginals = problem.system().marginals(field)
+        return Result(problem.system().expectation(field), marginals, *rest, self)
+
+    def covariance(
+        self, problem: Problem, init: Start | None, stopping: Stopping
+    ) -> tuple[Float[Array, "s s"], Bool[Array, ""]]:
+        """Invert the Hessian V⁻¹ - A as (I - V A)⁻¹ V, which is finite for saturated spins."""
+        root = self.root(problem, init, stopping)
+        field, problem = jnp.where(root.converged, root.state, 0), problem.without_nan()
+        variance, curvature = self.operators((problem, field))
+        workspace = self.workspace(problem.model)
+        feedback = matrix_of(lambda change: variance(curvature(change)), field, workspace).T
+        hessian = jnp.eye(len(field), dtype=field.dtype) - jnp.where(root.converged, feedback, 0)
+        inverse = jnp.linalg.solve(hessian, matrix_of(variance, field, 0))
+        to_user = jax.vmap(lambda row: problem.system().to_user(row).ravel(), out_axes=1)
+        return to_user(to_user(inverse)), root.converged
+
+    # The equation, as the implicit rule sees it.
+
+    def find_root(self, problem: Problem, start: Vector, stopping: Stopping) -> Root:
+        def landscape(problem: Problem) -> Callable[[Vector], Point]:
+            return partial(self.evaluate, problem.system())
+
+        root = descend(landscape, problem, start, stopping)
+        log_z = root.log_z + problem.system().offset
+        return root._replace(log_z=log_z, converged=root.converged & jnp.isfinite(log_z))
+
+    def update(self, problem: Problem, state: Vector) -> Vector:
+        system = problem.system()
+        return system.where_free(system.h + self.force(system, system.mean(state)))
+
+    def log_z(self, problem: Problem, state: Vector) -> Float[Array, ""]:
+        system = problem.system()
+        mean = system.mean(state)
+        return system.uncoupled_log_z(state, mean) + self.interaction(system, mean) + system.offset
+
+    def operators(self, point: tuple[Problem, Vector]) -> tuple[Linear, Linear]:
+        """Return V = d mean / d field, and A, the Hessian of the interaction."""
+        system, field = point[0].system(), point[1]
+        _, curvature = jax.linearize(partial(self.force, system), system.mean(field))
+        return partial(system.variance_times, field), lambda x: system.where_free(curvature(x))
+
+    def solve_linear(
+        self, problem: Problem, state: Vector, target: Vector, tol: float, transposed: bool
+    ) -> Vector:
+        # J = A V, so (I - J)⁻¹ = I + A C and its transpose is I + C A, with C the covariance.
+        _, curvature = self.operators((problem.without_nan(), state))
+        covariance = partial(conjugate_gradients, self.operators, (problem, state), tol=tol)
+        if transposed:
+            return target + covariance(curvature(problem.system().where_free(target)))
+        return target + curvature(covariance(target))

@@ -1,0 +1,1 @@
+"""The Plefka expansion, to any order."""

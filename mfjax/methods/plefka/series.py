@@ -1,0 +1,79 @@
+"""Evaluate the planned diagrams on pairwise couplings."""
+
+import math
+import string
+from functools import cache, reduce
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mfjax.arrays import einsum, inner
+from mfjax.methods.plefka.contraction import Core, Matrix, Path, Vector, plan
+from mfjax.methods.plefka.vertices import vertex_polynomial
+from mfjax.models.ising import DenseCouplings
+from mfjax.models.spins import Scalar, Spins
+
+HIGHEST_SPARSE_ORDER = 4  # up to here the only cycles are triangles and squares
+
+
+def dense_cost(order: int, size: int) -> tuple[int, int]:
+    """Estimate the operations and the stored numbers of one step, without generating anything.
+
+    Diagrams grow about fourfold in number with each order. Up to order 5 all of them reduce to
+    matrix products; from order 6 some contain a tetrahedron, which costs one more index.
+    """
+    count = 4 ** max(0, order - 4)
+    operations, entries = 4 * count * size**3, 8 * count * size**2
+    if order >= 6:
+        tetrahedra = 4 ** (order - 6)
+        return operations + 6 * tetrahedra * size**4, entries + 4 * tetrahedra * size**3
+    return operations, entries
+
+
+def pair_terms(couplings: Any, mean: Spins, order: int) -> list[Scalar]:
+    """Return T_1 to T_order."""
+    dense = isinstance(couplings, DenseCouplings)
+    if not dense and order > HIGHEST_SPARSE_ORDER:
+        couplings, dense = couplings.dense(), True
+
+    @cache
+    def vector(node: Vector) -> Spins:
+        if node.branches:
+            *others, (link, branch) = node.branches
+            rest = vector(node._replace(branches=tuple(others)))
+            return rest * couplings.multiply(matrix(link), vector(branch))
+        if node.degrees == (1,):
+            return mean
+        coefficients = map(float, vertex_polynomial(node.degrees)[::-1])
+        value: Any = reduce(lambda value, coefficient: value * mean + coefficient, coefficients)
+        return value * (1 - mean**2)
+
+    @cache
+    def matrix(node: Matrix) -> Array:
+        powers = [couplings.entries**node.power] if node.power else []
+        first, *others = powers + [path(part) for part in node.paths]
+        return math.prod(others, start=first)
+
+    @cache
+    def path(node: Path) -> Float[Array, "n n"]:
+        if node.transposed() < node:
+            return path(node.transposed()).T
+        return einsum("ij,jk->ik", matrix(node.left) * vector(node.middle), matrix(node.right))
+
+    def total(core: Core) -> Scalar:
+        if len(core.vertices) == 2:
+            (left, right), (link,) = core.vertices.values(), core.edges.values()
+            if link.paths:
+                return jnp.sum(vector(left)[:, None] * matrix(link) * vector(right))
+            if left == right:
+                return couplings.quadratic(matrix(link), vector(left))
+            return inner(vector(left), couplings.multiply(matrix(link), vector(right)))
+        vectors = {vertex: vector(node) for vertex, node in core.vertices.items()}
+        if not dense:
+            return couplings.cycle_sum(vectors, {pair: m.power for pair, m in core.edges.items()})
+        places = [*([vertex] for vertex in vectors), *core.edges]
+        subscripts = ",".join("".join(string.ascii_letters[v] for v in place) for place in places)
+        return einsum(subscripts + "->", *vectors.values(), *map(matrix, core.edges.values()))
+
+    return [sum(float(core.weight) * total(core) for core in term) for term in plan(order, dense)]  # type: ignore[misc]

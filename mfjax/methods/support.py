@@ -1,0 +1,64 @@
+"""Which method fits which model, and what each is called on the command line."""
+
+import re
+from typing import Any
+
+from mfjax.methods.base import Method
+from mfjax.methods.exact import Exact
+from mfjax.methods.mean_field import MeanField
+from mfjax.methods.plefka.method import TAP, Naive, Plefka
+from mfjax.models.base import Model
+from mfjax.models.spins import SpinModel
+
+SUPPORTED: dict[type[Method], tuple[type[Model], ...]] = {
+    MeanField: (SpinModel,),
+    Exact: (SpinModel,),
+}
+
+USUAL: tuple[Method, ...] = (Naive(), TAP(), Plefka(3), Plefka(4), Exact())
+
+
+def require_fit(model: Any, method: Any) -> None:
+    """Raise unless `method` can solve `model`, before any work is done."""
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"Expected a model, not {type(model).__name__}. "
+            "Build one, such as mf.Ising(h, w), or read one with mf.load(path)."
+        )
+    if not isinstance(method, Method):
+        raise TypeError(f"Expected a method, not {method!r}. Pass a value, such as mf.TAP().")
+    if not _is_supported(model, method):
+        raise ValueError(
+            f"{method} does not apply to {type(model).__name__}. "
+            f"Use one of {', '.join(map(repr, fitting_methods(model)))}."
+        )
+    method.check(model)
+
+
+def fitting_methods(model: Model) -> list[Method]:
+    """Return the usual methods that apply to `model` and are within reach."""
+
+    def fits(method: Method) -> bool:
+        try:
+            method.check(model)
+        except ValueError:
+            return False
+        return True
+
+    return [method for method in USUAL if _is_supported(model, method) and fits(method)]
+
+
+def method_named(name: str) -> Method:
+    if order := re.fullmatch(r"plefka(\d{1,4})", name.lower()):
+        return Plefka(int(order[1]))
+    known = {method.name: method for method in USUAL}
+    if name.lower() not in known:
+        raise ValueError(
+            f"There is no method {name!r}. Choose from {', '.join(known)}, or plefkaN for order N."
+        )
+    return known[name.lower()]
+
+
+def _is_supported(model: Model, method: Method) -> bool:
+    rows = [kinds for family, kinds in SUPPORTED.items() if isinstance(method, family)]
+    return all(isinstance(model, kinds) for kinds in rows)

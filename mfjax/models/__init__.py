@@ -1,0 +1,1 @@
+"""What a distribution is: one file for each kind."""

@@ -1,0 +1,124 @@
+"""A graph on the host, and the plans that make sums over its neighbours fast."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from mfjax.models.structure import Structure, check_scopes
+
+_SCATTER_COST = 4  # of one scattered entry, in gathered ones
+_WIDEST = 16
+
+
+class Slots(NamedTuple):
+    """Each vertex's ends of edges: the first few in a table to gather, the rest to scatter.
+
+    The flat order is the table's rows, then the rest. An empty slot points at its own vertex and
+    at the edge one past the last.
+    """
+
+    width: int
+    neighbour: Int[np.ndarray, " slots"]
+    edge: Int[np.ndarray, " slots"]
+    spill_owner: Int[np.ndarray, " spill"]
+
+
+class Wedges(NamedTuple):
+    """Paths of two edges."""
+
+    start: np.ndarray
+    middle: np.ndarray
+    end: np.ndarray
+    first_edge: np.ndarray
+    second_edge: np.ndarray
+    group: np.ndarray  # equal where the start and the end are
+
+
+class Graph(Structure):
+    @property
+    def edges(self) -> Int[np.ndarray, "e 2"]:
+        return self.indices[0]
+
+    def check(self) -> None:
+        check_scopes("edges", self.edges, self.size)
+        keys = self._keys(*self.edges.T)
+        ordered = np.sort(keys)
+        repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+        if repeated.size:
+            first, second = np.flatnonzero(keys == repeated[0])[:2]
+            raise ValueError(
+                f"edges[{second}] is {self.edges[second].tolist()}, which repeats edges[{first}]. "
+                "List each pair once, in either order, with the sum of its couplings."
+            )
+
+    @cached_property
+    def slots(self) -> Slots:
+        return plan_slots(self.edges.ravel(), self.edges[:, ::-1].ravel(), self.size)
+
+    @cached_property
+    def wedge_count(self) -> int:
+        """A bound on the wedges that listing the short cycles looks at."""
+        degree = np.bincount(self.edges.ravel(), minlength=self.size)
+        return int(degree[self.edges].min(axis=1, initial=self.size).sum())
+
+    @cached_property
+    def triangles(self) -> tuple[Int[np.ndarray, "3 t"], Int[np.ndarray, "3 t"]]:
+        """The corners of each triangle, and the edges opposite them."""
+        wedges = self._wedges()
+        keys = self._keys(*self.edges.T)
+        order = np.argsort(keys)
+        found = order[np.searchsorted(keys[order], wedges.group).clip(max=len(keys) - 1)]
+        closed = (keys[found] == wedges.group) & (wedges.middle < wedges.end)
+        corners = np.stack([wedges.start, wedges.middle, wedges.end])
+        opposite = np.stack([wedges.second_edge, found, wedges.first_edge])
+        return corners[:, closed].astype(np.int32), opposite[:, closed].astype(np.int32)
+
+    @cached_property
+    def squares(self) -> Wedges:
+        """Wedges in groups with common ends. Each square is two wedges of one group."""
+        wedges = self._wedges()
+        _, group, counts = np.unique(wedges.group, return_inverse=True, return_counts=True)
+        shared = counts[group] > 1
+        wedges = wedges._replace(group=(np.cumsum(counts > 1) - 1)[group])
+        return Wedges(*(column[shared].astype(np.int32) for column in wedges))
+
+    def _wedges(self) -> Wedges:
+        """List the wedges that start at their busiest vertex, so a hub does not square the work."""
+        rank = np.argsort(np.argsort(np.bincount(self.edges.ravel(), minlength=self.size)))
+        owner, neighbour = self.edges.ravel(), self.edges[:, ::-1].ravel()
+        ends = np.lexsort((rank[neighbour], owner))
+        owner, neighbour, edge = owner[ends], neighbour[ends], ends // 2
+        first_end = np.searchsorted(owner, owner)
+        counts = np.where(rank[neighbour] > rank[owner], np.arange(len(ends)) - first_end, 0)
+        up = np.repeat(np.arange(len(ends)), counts)
+        down = first_end[up] + np.arange(len(up)) - (np.cumsum(counts) - counts)[up]
+        start, end = neighbour[up], neighbour[down]
+        return Wedges(start, owner[up], end, edge[up], edge[down], self._keys(start, end))
+
+    def _keys(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.minimum(a, b).astype(np.int64) * self.size + np.maximum(a, b)
+
+
+def plan_slots(owner: np.ndarray, neighbour: np.ndarray, size: int) -> Slots:
+    degree = np.bincount(owner, minlength=size)
+    width = 0
+    while width < _WIDEST and np.count_nonzero(degree > width) * _SCATTER_COST > size:
+        width += 1
+
+    ends = np.argsort(owner, kind="stable").astype(np.int32)
+    owner = owner[ends]
+    rank = (
+        np.arange(len(ends), dtype=np.int32) - (np.cumsum(degree) - degree).astype(np.int32)[owner]
+    )
+    spills = rank >= width
+    slot = np.where(
+        spills, width * size - 1 + np.cumsum(spills, dtype=np.int32), rank * size + owner
+    )
+
+    count = width * size + np.count_nonzero(spills)
+    neighbours = np.arange(count, dtype=np.int32) % size
+    edges = np.full(count, len(ends) // 2, np.int32)
+    neighbours[slot], edges[slot] = neighbour[ends], ends // 2
+    return Slots(width, neighbours, edges, owner[spills])

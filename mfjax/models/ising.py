@@ -1,0 +1,117 @@
+"""The Ising model with a dense matrix of couplings."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from mfjax.arrays import einsum, first_true, is_traced, matmul
+from mfjax.models.base import as_parameters
+from mfjax.models.spins import PairCouplings, Scalar, SpinModel, Spins, check_fields
+
+_HOST_CHECK_SIZE = 2**16  # below this many couplings, NumPy beats a dispatch and its compilation
+_SLOW_TRANSPOSE = 128  # spins, from which a transposition costs as much as several steps
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Ising(SpinModel):
+    """Spins s in {-1, +1} with p(s) ∝ exp(h·s + ½ sᵀws + offset).
+
+    `w` is symmetric, and its diagonal only shifts ln Z. Leading axes are batch axes and broadcast.
+    """
+
+    RANKS = {"h": 1, "w": 2, "offset": 0}
+
+    h: Float[Array, "*batch n"]
+    w: Float[Array, "*batch n n"]
+    offset: Float[Array, " *batch"]
+
+    def __init__(self, h: Any, w: Any, offset: Any = 0) -> None:
+        given = w
+        h, w = as_parameters(h=h, w=w)
+        check_fields(h)
+        n = h.shape[-1]
+        if w.shape[-2:] != (n, n):
+            raise ValueError(
+                f"w has shape {w.shape}, but h has {n} spins, so w must end in ({n}, {n}). "
+                "For a list of edges, use SparseIsing(h, edges, w)."
+            )
+        if not is_traced(given):
+            _check_symmetric(np.asarray(given, w.dtype) if is_traced(w) else w)
+        self._store(offset, h=h, w=w)
+
+    def is_canonical(self) -> Bool[Array, ""] | None:
+        return (
+            _is_symmetric(jax.lax.stop_gradient(self.w)) if self.size >= _SLOW_TRANSPOSE else None
+        )
+
+    def couplings(self, canonical: Bool[Array, ""] | None = None) -> "DenseCouplings":
+        def hollow(w: Array) -> Array:
+            return jnp.where(jnp.eye(self.size, dtype=bool), 0, w)
+
+        def symmetrised(w: Array) -> Array:
+            return hollow((w + w.T) / 2)
+
+        if canonical is None:
+            return DenseCouplings(symmetrised(self.w))
+        return DenseCouplings(jax.lax.cond(canonical, hollow, symmetrised, self.w))
+
+    def constant(self) -> Scalar:
+        return self.offset + jnp.sum(jnp.diagonal(self.w)) / 2
+
+
+class DenseCouplings(PairCouplings):
+    def __init__(self, matrix: Float[Array, "n n"]) -> None:
+        self.entries = matrix
+
+    @staticmethod
+    def multiply(entries: Float[Array, "n n"], vector: Spins) -> Spins:
+        # The matrix is symmetric, and each side is the faster one on the CPU at its sizes.
+        return matmul(vector, entries) if len(vector) < 32 else matmul(entries, vector)
+
+    def cross_energy(
+        self, left: Float[Array, "a p"], right: Float[Array, "b q"]
+    ) -> Float[Array, "a b"]:
+        p, w = left.shape[1], self.entries
+        within_left = einsum("ai,ij,aj->a", left, w[:p, :p], left) / 2
+        within_right = einsum("bi,ij,bj->b", right, w[p:, p:], right) / 2
+        return within_left[:, None] + within_right + einsum("ai,ij,bj->ab", left, w[:p, p:], right)
+
+
+def _asymmetry(w: np.ndarray) -> Bool[np.ndarray, "*batch n n"]:
+    """Mark what rounding cannot explain. NaN is not marked: it fails as a member, on its own."""
+    scale = np.where(np.eye(w.shape[-1], dtype=bool), 0, abs(w)).max(axis=(-2, -1), keepdims=True)
+    # Generous, because a matrix is often computed in float32 or by inversion, and then converted.
+    return abs(w - w.mT) > 1e-4 * scale + np.finfo(w.dtype).eps
+
+
+@jax.jit
+def _is_symmetric(w: Float[Array, "*batch n n"]) -> Bool[Array, ""]:
+    """Test to rounding, by multiplying from both sides: far cheaper than to transpose."""
+    probe = np.random.default_rng(0).uniform(1, 2, w.shape[-1]).astype(w.dtype)
+    probe[1::2] *= -1
+    probes = jnp.broadcast_to(probe, w.shape[:-1])
+    right, left = matmul(w, probes[..., None])[..., 0], matmul(probes[..., None, :], w)[..., 0, :]
+    rounding = 16 * jnp.finfo(w.dtype).eps * jnp.max(abs(right), axis=-1, keepdims=True)
+    return ~jnp.any(abs(right - left) > rounding)
+
+
+def _check_symmetric(w: Any) -> None:
+    if w.size > _HOST_CHECK_SIZE and not is_traced(verdict := _is_symmetric(w)) and verdict:
+        return
+    w = np.asarray(w)
+    if (w == w.mT).all():
+        return
+    with np.errstate(invalid="ignore"):
+        wrong = _asymmetry(w)
+    if wrong.any():
+        *member, i, j = first_true(wrong)
+        here, there = (*member, i, j), (*member, j, i)
+        raise ValueError(
+            f"w is not symmetric: w{list(here)} is {w[here]:g} but w{list(there)} is {w[there]:g}. "
+            "If it holds each coupling once, in one triangle, pass w + w.T; "
+            "otherwise pass its symmetric part, (w + w.T) / 2."
+        )

@@ -1,0 +1,117 @@
+"""The Ising model on a list of edges."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from mfjax.arrays import scatter_sum, take
+from mfjax.models.base import as_parameters
+from mfjax.models.graph import Graph
+from mfjax.models.ising import DenseCouplings
+from mfjax.models.spins import PairCouplings, Scalar, SpinModel, Spins, check_fields
+from mfjax.models.structure import as_indices
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class SparseIsing(SpinModel):
+    """Spins s in {-1, +1} with p(s) ∝ exp(h·s + Σ_e w_e s_i s_j + offset), for edges e = (i, j).
+
+    `edges` lists each pair once, and is shared by the batch. Leading axes of `h` and `w` are batch
+    axes and broadcast.
+    """
+
+    RANKS = {"h": 1, "w": 1, "offset": 0}
+
+    h: Float[Array, "*batch n"]
+    edges: Int[np.ndarray, "e 2"] = property(lambda self: self._structure.edges)  # type: ignore[assignment]
+    w: Float[Array, "*batch e"]
+    offset: Float[Array, " *batch"]
+
+    def __init__(self, h: Any, edges: Any, w: Any, offset: Any = 0) -> None:
+        h, w = as_parameters(h=h, w=w)
+        check_fields(h)
+        edges = as_indices("edges", edges)
+        if edges.size == 0:
+            edges = edges.reshape(0, 2)
+        if edges.ndim != 2 or edges.shape[1] != 2:
+            raise ValueError(
+                f"edges has shape {edges.shape}, but must be (E, 2): one row for each pair of "
+                "spins. If the pairs are in columns, pass edges.T."
+            )
+        if w.shape[-1:] != (len(edges),):
+            raise ValueError(
+                f"w has shape {w.shape}, but there are {len(edges)} edges. "
+                f"Give it a last axis of length {len(edges)}, one coupling for each edge."
+            )
+        self._store(offset, h=h, w=w, _structure=Graph.of(h.shape[-1], edges))
+
+    def couplings(self, canonical: Any = None) -> "SparseCouplings":
+        return SparseCouplings(self._structure, self.w)
+
+    def interaction_entries(self, order: int) -> int:
+        return 8 * self._structure.wedge_count if order > 2 else 0
+
+    def _describe(self) -> str:
+        return f"{self.size:,} spins, {len(self.edges):,} edges"
+
+
+class SparseCouplings(PairCouplings):
+    def __init__(self, graph: Graph, w: Float[Array, " e"]) -> None:
+        self.graph, self.w = graph, w
+        self.entries = take(jnp.append(w, 0), graph.slots.edge)
+        # Not a bound method: it is a static argument, and must hold no traced array.
+        self.multiply = partial(_multiply, graph)  # type: ignore[method-assign]
+
+    def cycle_sum(self, vectors: dict[int, Spins], powers: dict[tuple[int, int], int]) -> Scalar:
+        """Sum Π vectors Π w^powers over all indices, for a triangle or a plain square."""
+        if len(vectors) == 4:
+            return self._square_sum(next(iter(vectors.values())))
+        corners, opposite = self.graph.triangles
+        total = 0
+        for places in itertools.permutations(range(3)):
+            place = dict(zip(vectors, places))
+            factors = [take(vectors[vertex], corners[place[vertex]]) for vertex in vectors]
+            for (a, b), power in powers.items():
+                factors.append(take(self.w, opposite[3 - place[a] - place[b]]) ** power)
+            total += math.prod(factors)
+        return jnp.sum(total)
+
+    def _square_sum(self, vector: Spins) -> Scalar:
+        wedges = self.graph.squares
+        legs = take(self.w, wedges.first_edge) * take(self.w, wedges.second_edge)
+        legs *= take(vector, wedges.middle)
+        others = take(scatter_sum(legs, wedges.group, len(legs) // 2), wedges.group) - legs
+        proper = jnp.sum(legs * others * take(vector, wedges.start) * take(vector, wedges.end))
+        # The sum is unrestricted, so a square may also fold onto one edge or two.
+        on_two = jnp.sum((vector * self.multiply(self.entries**2, vector)) ** 2)
+        return 4 * proper + 2 * on_two - self.quadratic(self.entries**4, vector**2)
+
+    def dense(self) -> DenseCouplings:
+        i, j = self.graph.edges.T
+        upper = jnp.zeros((self.graph.size,) * 2, self.w.dtype).at[i, j].set(self.w)
+        return DenseCouplings(upper + upper.T)
+
+    def cross_energy(
+        self, left: Float[Array, "a p"], right: Float[Array, "b q"]
+    ) -> Float[Array, "a b"]:
+        return self.dense().cross_energy(left, right)
+
+
+def _multiply(graph: Graph, entries: Float[Array, " slots"], vector: Spins) -> Spins:
+    slots, n = graph.slots, graph.size
+
+    def products(part: slice) -> Array:
+        return entries[part] * take(vector, slots.neighbour[part])
+
+    total = jnp.zeros_like(vector)
+    for row in range(slots.width):
+        total += products(slice(row * n, (row + 1) * n))
+    if len(slots.spill_owner):
+        total += scatter_sum(products(slice(slots.width * n, None)), slots.spill_owner, n)
+    return total

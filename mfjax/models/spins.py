@@ -1,0 +1,156 @@
+"""How methods see a model of spins: fields, a coupling operator, and the observed spins."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jax.scipy.special import entr
+from jaxtyping import Array, Bool, Float
+
+from mfjax.arrays import inner
+from mfjax.models.base import Model
+
+Spins = Float[Array, " n"]
+Scalar = Float[Array, ""]
+
+
+class Couplings(Protocol):
+    """The interactions among spins, however they are stored."""
+
+    def energy(self, mean: Spins) -> Scalar:
+        """Return their mean under independent spins."""
+
+    def residual_variance(self, mean: Spins) -> Scalar:
+        """Return the variance of what is left of them after the best additive fit."""
+
+    def cross_energy(
+        self, left: Float[Array, "a p"], right: Float[Array, "b q"]
+    ) -> Float[Array, "a b"]:
+        """Return their value in each state that joins a row of `left` to a row of `right`."""
+
+
+class PairCouplings:
+    """Pairwise interactions: a symmetric matrix with an empty diagonal."""
+
+    entries: Array
+
+    def multiply(self, entries: Array, vector: Spins) -> Spins:
+        """Multiply by the matrix with this pattern and these `entries`."""
+        raise NotImplementedError
+
+    def quadratic(self, entries: Array, vector: Spins) -> Scalar:
+        return _quadratic(self.multiply, entries, vector)
+
+    def energy(self, mean: Spins) -> Scalar:
+        return self.quadratic(self.entries, mean) / 2
+
+    def residual_variance(self, mean: Spins) -> Scalar:
+        return self.quadratic(self.entries**2, 1 - mean**2) / 2
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _quadratic(multiply: Callable[[Array, Spins], Spins], entries: Array, vector: Spins) -> Scalar:
+    return inner(vector, multiply(entries, vector))
+
+
+@partial(_quadratic.defjvp, symbolic_zeros=True)
+def _quadratic_jvp(multiply: Callable, primals: Any, tangents: Any) -> tuple[Scalar, Scalar]:
+    # Autodiff does not know that the matrix is symmetric, and would multiply by it twice.
+    (entries, vector), (d_entries, d_vector) = primals, tangents
+    product = multiply(entries, vector)
+    change = jnp.zeros_like(vector, shape=())
+    if not isinstance(d_vector, SymbolicZero):
+        change += 2 * inner(product, d_vector)
+    if not isinstance(d_entries, SymbolicZero):
+        change += inner(vector, multiply(d_entries, vector))
+    return inner(vector, product), change
+
+
+class SpinSystem(NamedTuple):
+    """One model, given its evidence. A factorised distribution is written as its `field`."""
+
+    h: Spins
+    couplings: Any
+    offset: Scalar
+    evidence: Spins | None = None
+
+    @property
+    def free(self) -> Bool[Array, " n"] | bool:
+        return True if self.evidence is None else jnp.abs(self.evidence) != 1
+
+    def where_free(self, values: Spins, observed: Any = 0) -> Spins:
+        return values if self.evidence is None else jnp.where(self.free, values, observed)
+
+    def mean(self, field: Spins) -> Spins:
+        return self.where_free(jnp.tanh(field), self.evidence)
+
+    expectation = mean
+
+    def variance_times(self, field: Spins, vector: Spins) -> Spins:
+        """Multiply by d mean / d field, which 1 - mean² would round to 0 for a saturated spin."""
+        return self.where_free(4 * jax.nn.sigmoid(2 * field) * jax.nn.sigmoid(-2 * field)) * vector
+
+    def marginals(self, field: Spins) -> Float[Array, "n 2"]:
+        signs = np.array([-1, 1], field.dtype)
+        marginals = jax.nn.sigmoid(2 * field[:, None] * signs)
+        if self.evidence is None:
+            return marginals
+        return jnp.where(self.free[:, None], marginals, self.evidence[:, None] == signs)  # type: ignore[index]
+
+    def field_of(self, marginals: Float[Array, "n 2"]) -> Spins:
+        """Invert `marginals`, for a start. Certainty becomes the strongest field it can hide."""
+        logs = jnp.log(jnp.maximum(marginals, jnp.finfo(marginals.dtype).tiny))
+        return (logs[:, 1] - logs[:, 0]) / 2
+
+    def uncoupled_log_z(self, field: Spins, mean: Spins) -> Scalar:
+        """Return entropy + h·m, from the field, which still has digits when a spin saturates."""
+        size = jnp.abs(mean)
+        entropy = jnp.abs(field) * (1 - size) + np.log(2).item() - jnp.log(1 + size)
+        return jnp.sum(self.where_free(entropy) + self.h * mean)
+
+    def from_user(self, mean: Spins) -> Spins:
+        """Convert from the means that users see to those that methods work with."""
+        return mean
+
+    def to_user(self, mean: Spins) -> Spins:
+        return mean
+
+    def entropy_of_mean(self, mean: Spins) -> Scalar:
+        return jnp.sum(entr((1 + mean) / 2) + entr((1 - mean) / 2))
+
+
+class SpinModel(Model):
+    """A model of spins in {-1, +1}, with fields `h`."""
+
+    CODING = (-1, 1)
+
+    h: Float[Array, "*batch n"]
+
+    @property
+    def size(self) -> int:
+        return self.h.shape[-1]
+
+    def couplings(self, canonical: Bool[Array, ""] | None = None) -> Couplings:
+        raise NotImplementedError
+
+    def system(self, evidence: Spins | None, tilt: Spins | None, canonical: Any) -> SpinSystem:
+        h = self.h if tilt is None else self.h + tilt
+        return SpinSystem(h, self.couplings(canonical), self.constant(), evidence)
+
+    def constant(self) -> Scalar:
+        return self.offset
+
+    def _describe(self) -> str:
+        return f"{self.size:,} spins"
+
+
+def check_fields(h: Array) -> None:
+    if h.ndim == 0 or h.shape[-1] == 0:
+        raise ValueError(
+            f"h has shape {h.shape}, but needs a last axis with one field for each spin. "
+            "For the same field on N spins, pass np.full(N, field)."
+        )

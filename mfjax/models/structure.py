@@ -1,0 +1,90 @@
+"""Index arrays that a batch shares: host data, checked and hashed once."""
+
+import hashlib
+from collections import OrderedDict
+from typing import Any, Self
+
+import numpy as np
+from jaxtyping import Int
+
+from mfjax.arrays import is_traced
+
+_RECENT: OrderedDict[bytes, Any] = OrderedDict()
+_RECENT_COUNT = 8
+
+
+class Structure:
+    """Equal and hashable by content, so that `jit` can key on it and plans can be cached on it."""
+
+    def __init__(self, digest: bytes, size: int, indices: tuple[np.ndarray, ...]) -> None:
+        self._digest, self.size, self.indices = digest, size, indices
+
+    @classmethod
+    def of(cls, size: int, *indices: np.ndarray) -> Self:
+        """Return the structure on `size` variables, reusing a recent one with its plans."""
+        hasher = hashlib.sha256(repr((cls.__name__, size, [a.shape for a in indices])).encode())
+        for array in indices:
+            hasher.update(np.ascontiguousarray(array))
+        digest = hasher.digest()
+        structure = _RECENT.pop(digest, None)
+        if structure is None:
+            structure = cls(digest, size, tuple(map(_frozen, indices)))
+            structure.check()
+        _RECENT[digest] = structure
+        if len(_RECENT) > _RECENT_COUNT:
+            _RECENT.popitem(last=False)
+        return structure
+
+    def check(self) -> None:
+        """Raise if the indices make no sense."""
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Structure) and self._digest == other._digest
+
+
+def as_indices(name: str, value: Any) -> Int[np.ndarray, "..."]:
+    """Convert to 32-bit integers on the host."""
+    if is_traced(value):
+        raise ValueError(
+            f"{name} is traced, but a model's structure is planned on the host. Close over it as "
+            "a NumPy array, or build the model outside the transformed function and pass it in."
+        )
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise ValueError(f"{name} is ragged. Give all its rows the same length.") from None
+    if array.dtype == np.int32:
+        return array
+    if array.dtype.kind in "iuf":
+        with np.errstate(invalid="ignore"):
+            indices = array.astype(np.int32)
+        if np.array_equal(indices, array):
+            return indices
+    raise ValueError(f"{name} must hold whole numbers below 2³¹. Number the variables from 0.")
+
+
+def check_scopes(name: str, scopes: Int[np.ndarray, "count arity"], size: int) -> None:
+    """Raise unless each row names distinct variables, all below `size`."""
+    outside = ((scopes < 0) | (scopes >= size)).any(axis=1)
+    if outside.any():
+        row = outside.argmax()
+        raise ValueError(
+            f"{name}[{row}] is {scopes[row].tolist()}, which is out of range for {size} variables. "
+            f"Number them from 0 to {size - 1}."
+        )
+    repeated = (np.diff(np.sort(scopes, axis=1), axis=1) == 0).any(axis=1)
+    if repeated.any():
+        row = repeated.argmax()
+        raise ValueError(
+            f"{name}[{row}] is {scopes[row].tolist()}, a loop that names one variable twice. "
+            "Remove the repeat: for spins, s² = 1 is a constant, which `offset` can hold."
+        )
+
+
+def _frozen(array: np.ndarray) -> np.ndarray:
+    copy = array.copy()
+    copy.flags.writeable = False
+    return copy

@@ -1,0 +1,1 @@
+"""The loop, the implicit rule and batching. Nothing here knows a model."""

@@ -1,0 +1,155 @@
+"""The one iteration loop, and how it runs a batch.
+
+An iteration is written for one member. `iterate` tells `vmap` how to run many: in chunks that
+suit the platform, with the stragglers regrouped so that they hold up no one else.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array, Bool, PyTree
+
+from mfjax.arrays import byte_count, select, take
+
+CACHE_BYTES = 2**19  # of one chunk's inputs, so that all that a step touches stays in L2
+REGROUP_BYTES = 2**29  # the most that an accelerator copies to regroup stragglers
+LAUNCH_BYTES = 2**24  # below this, a step on an accelerator takes as long as its launches
+NARROWING = 8  # a chunk stops when all but one in this many of its members have
+
+
+class Carry(Protocol):
+    @property
+    def running(self) -> Bool[Array, ""]: ...
+
+
+State = TypeVar("State", bound=Carry)
+Stepper = Callable[[Any], Callable[[State], State]]
+Mapped = tuple[PyTree[bool], ...]  # for each batch axis, which leaves of the problem have it
+
+
+def iterate(stepper: Stepper[State], problem: PyTree[Array], start: State) -> State:
+    """Apply the step that `stepper(problem)` returns while the state is `running`.
+
+    `stepper` does the work that all steps share, and must not close over traced arrays.
+    The loop has no derivative: see `implicit`.
+    """
+    return _loop(stepper, ())(problem, start)
+
+
+def _loop(stepper: Stepper[State], mapped: Mapped) -> Callable[[Any, State], State]:
+    """Return the loop over the batch axes met so far, ready to take on another."""
+
+    @custom_vmap
+    def run(problem: Any, state: State) -> State:
+        if not mapped:
+            return lax.while_loop(lambda state: state.running, stepper(problem), state)
+        batch = _Batch(stepper, mapped, problem, state)
+        return lax.platform_dependent(state, cpu=batch.in_chunks, default=batch.whole)
+
+    @run.def_vmap
+    def add_axis(size: int, has_axis: Any, problem: Any, state: State) -> tuple[State, Any]:
+        state = jax.tree.map(
+            lambda leaf, has: leaf if has else jnp.broadcast_to(leaf, (size, *leaf.shape)),
+            state,
+            has_axis[1],
+        )
+        final = _loop(stepper, (has_axis[0], *mapped))(problem, state)
+        return final, jax.tree.map(lambda _: True, final)
+
+    return run
+
+
+class _Batch:
+    """The schedules for a batch. Every leaf of a state has all the batch axes."""
+
+    def __init__(self, stepper: Stepper, mapped: Mapped, problem: Any, state: Carry) -> None:
+        self.stepper, self.mapped, self.problem = stepper, mapped, problem
+        self.shape = state.running.shape
+        self.count = math.prod(self.shape)
+        self.private = jax.tree.map(lambda *has: any(has), *mapped)
+        self.shared_bytes, self.member_bytes = 0, byte_count(state) // max(self.count, 1) + 1
+        for leaf, *has in zip(*map(jax.tree.leaves, (problem, *mapped))):
+            if any(has):
+                self.member_bytes += math.prod(leaf.shape[sum(has) :]) * leaf.dtype.itemsize
+            else:
+                self.shared_bytes += byte_count(leaf)
+
+    def in_chunks(self, state: State) -> State:
+        # Wide enough to spread the cost of reading what the members share.
+        width = _power_of_two((1.5 * CACHE_BYTES + self.shared_bytes) / self.member_bytes)
+        if self.count <= width:
+            return self._together(state, leave=0)
+        state = self._regrouped(state, width, leave=width // NARROWING)
+        if width >= NARROWING:
+            state = self._regrouped(state, width // NARROWING, leave=0)
+        return state
+
+    def whole(self, state: State) -> State:
+        widths = [self.count]
+        while widths[-1] >= NARROWING and widths[-1] * self.member_bytes > LAUNCH_BYTES:
+            most = _power_of_two(REGROUP_BYTES / self.member_bytes)
+            widths.append(min(widths[-1] // NARROWING, most))
+        leaves = [width // NARROWING for width in widths[:-1]] + [0]
+        state = self._together(state, leaves[0])
+        for width, leave in zip(widths[1:], leaves[1:]):
+            state = self._regrouped(state, width, leave)
+        return state
+
+    def _together(self, state: State, leave: int) -> State:
+        return _advance(self.stepper, self.mapped, leave, self.problem, state)
+
+    def _regrouped(self, state: State, width: int, leave: int) -> State:
+        """Gather the running members `width` at a time, and advance each such chunk."""
+        running = state.running.ravel()
+        (queue,) = jnp.nonzero(running, size=self.count + width, fill_value=self.count)
+
+        def advance_chunk(chunk: Array, state: State) -> State:
+            members = lax.dynamic_slice_in_dim(queue, chunk * width, width)
+            flat = jnp.minimum(members, self.count - 1)
+            position = jnp.unravel_index(flat, self.shape)
+
+            def gather(leaf: Array, *has: bool) -> Array:
+                index = tuple(along for along, present in zip(position, has) if present)
+                return take(leaf, index) if index else leaf  # type: ignore[arg-type]
+
+            problem = jax.tree.map(gather, self.problem, *self.mapped)
+            part = jax.tree.map(lambda leaf: take(leaf, flat), state)
+            # The padding of the last chunk repeats a member, and must not count as running.
+            part = part._replace(running=members < self.count)  # type: ignore[attr-defined]
+            part = _advance(self.stepper, (self.private,), leave, problem, part)
+            return jax.tree.map(lambda old, new: old.at[members].set(new, mode="drop"), state, part)
+
+        axes = len(self.shape)
+        state = jax.tree.map(lambda leaf: leaf.reshape(self.count, *leaf.shape[axes:]), state)
+        state = lax.fori_loop(0, (jnp.sum(running) + width - 1) // width, advance_chunk, state)
+        return jax.tree.map(lambda leaf: leaf.reshape(self.shape + leaf.shape[1:]), state)
+
+
+def _advance(
+    stepper: Stepper[State], mapped: Mapped, leave: int, problem: Any, state: State
+) -> State:
+    """Step a batch in unison until at most `leave` members are running."""
+    names = tuple(f"mfjax_members_{axis}" for axis in range(len(mapped)))
+
+    def member(problem: Any, state: State) -> State:
+        step = stepper(problem)
+        return lax.while_loop(
+            lambda state: lax.psum(state.running.astype(jnp.int32), names) > leave,
+            lambda state: select(state.running, step(state), state),
+            state,
+        )
+
+    run = member
+    for name, has_axis in zip(names, reversed(mapped)):
+        in_axes = jax.tree.map(lambda has: 0 if has else None, has_axis)
+        run = jax.vmap(run, in_axes=(in_axes, 0), axis_name=name)
+    return run(problem, state)
+
+
+def _power_of_two(bound: float) -> int:
+    return 2 ** max(0, int(math.log2(bound)))
