@@ -44,6 +44,21 @@ def or_nan(valid: Bool[Array, ""], values: Tree) -> Tree:
     return jax.tree.map(lambda leaf: jnp.where(valid, leaf, jnp.nan), values)
 
 
+def finite_part(values: Float[Array, "..."]) -> Float[Array, "..."]:
+    return jnp.where(jnp.isfinite(values), values, 0)
+
+
+def safe_log(values: Float[Array, "..."]) -> Float[Array, "..."]:
+    """Like `log`, but with derivative 0, not NaN, at 0."""
+    return jnp.where(values == 0, -jnp.inf, jnp.log(jnp.where(values == 0, 1, values)))
+
+
+def log_sum_exp(values: Float[Array, "..."], axis: Any = None) -> Float[Array, "..."]:
+    """Like `logsumexp`, but with derivatives 0, not NaN, where all the values are -inf."""
+    peak = finite_part(jax.lax.stop_gradient(values).max(axis, keepdims=True))
+    return safe_log(jnp.exp(values - peak).sum(axis)) + peak.squeeze(axis)
+
+
 def take(values: Array, indices: ArrayLike) -> Array:
     """Gather along the first axis, at indices that the host has already checked."""
     return values.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -15,16 +15,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mfjax.arrays import inner, or_nan
-from mfjax.jobs import MAX_STEPS, as_mean, map_checked, warn_of_failures
+from mfjax.arrays import einsum, inner, or_nan
+from mfjax.jobs import as_mean, map_checked, warn_of_failures
 from mfjax.methods.base import Method
-from mfjax.methods.exact import Exact
+from mfjax.methods.exact.method import Exact
 from mfjax.methods.mean_field import MeanField
 from mfjax.methods.plefka.method import Plefka
 from mfjax.methods.support import require_fit
 from mfjax.models.ising import Ising
 from mfjax.models.problem import Problem
 from mfjax.solve.implicit import Stopping, default_tol
+from mfjax.solve.linear import inverse
 from mfjax.solve.newton import find_zero
 
 EXACT = Exact()
@@ -114,7 +115,7 @@ def divergence(p: Ising, q: Ising, method: Method = EXACT) -> Float[Array, " *ba
 
 
 def _psi(method: Method, canonical: Point) -> Float[Array, ""]:
-    stopping = Stopping(default_tol(canonical.dtype), MAX_STEPS)
+    stopping = Stopping(default_tol(canonical.dtype), method.MAX_STEPS)
     result = method.solve(Problem(Ising(*_unpack(canonical))), None, stopping)
     return result.log_z * or_nan(result.converged, 1)  # a product, so that derivatives fail too
 
@@ -171,8 +172,8 @@ def _canonical_metric(method: Method, canonical: Point) -> Array:
 def _mixed_metric(method: Method, canonical: Point) -> Array:
     metric, n = _canonical_metric(method, canonical), _spin_count(canonical)
     mixed_by_canonical = jnp.eye(len(metric), dtype=metric.dtype).at[:n].set(metric[:n])
-    pull_back = partial(jnp.linalg.solve, mixed_by_canonical.T)
-    return pull_back(pull_back(metric).T)
+    jacobian = inverse(mixed_by_canonical)
+    return einsum("ai,ab,bj->ij", jacobian, metric, jacobian)
 
 
 def _divergence(method: Method, p: Point, q: Point) -> Float[Array, ""]:
@@ -185,6 +186,8 @@ def _over(function: Callable, method: Method, *models: Ising) -> Array:
         if not isinstance(model, Ising) or model.size != models[0].size:
             raise ValueError(f"Geometry needs Ising models on the same spins, not {model!r}.")
         require_fit(model, method)
+    if not isinstance(method, Exact | MeanField):
+        raise ValueError(f"{method} has no Gibbs potential in the means. Use Exact() or an order.")
     values, finite = _mapped(function, method, models)
     warn_of_failures(finite, method)
     return values

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mfjax.arrays import or_nan
-from mfjax.jobs import MAX_STEPS, Job, as_mean, map_checked, prepare, warn_of_failures
+from mfjax.jobs import Job, as_mean, map_checked, prepare, warn_of_failures
 from mfjax.methods.base import Method, Result
 from mfjax.methods.mean_field import MeanField
 from mfjax.methods.plefka.method import Plefka
@@ -26,7 +26,7 @@ def infer(
     evidence: Any = None,
     init: Any = None,
     tol: float | None = None,
-    max_steps: int = MAX_STEPS,
+    max_steps: int | None = None,
 ) -> Result:
     """Estimate the means, marginals and ln Z of each model in a batch.
 
@@ -36,13 +36,13 @@ def infer(
         evidence: Observed values (..., N) in the model's coding, and NaN for the rest.
         init: Where to start: an earlier result, or means.
         tol: How closely the equation must hold: 1e-5 in float32 and 1e-10 in float64 by default.
-        max_steps: When to give up.
+        max_steps: When to give up: by default after 5,000 steps, or 10,000 of belief propagation.
 
     The result is differentiable in the model's parameters, to any order, without going back through
     the steps. If some members fail, `converged` marks them, and a plain call warns.
     """
     result = _infer(method, *prepare(model, method, evidence, init, tol, max_steps))
-    warn_of_failures(result.converged, method)
+    warn_of_failures(result.converged, method, result)
     return result
 
 
@@ -51,12 +51,14 @@ def _infer(method: Method, job: Job, stopping: Stopping) -> Result:
     def member(job: Job) -> Result:
         result = method.solve(*job, stopping)
         posed = job.problem.evidence_is_valid()
-        mean, marginals = or_nan(
-            posed & jnp.isfinite(result.log_z), (result.mean, result.marginals)
-        )
-        log_z, converged = or_nan(posed, result.log_z), result.converged & posed
+        beliefs = {
+            name: getattr(result, name) for name in ("mean", "marginals", "factor_marginals")
+        }
         return dataclasses.replace(
-            result, mean=mean, marginals=marginals, log_z=log_z, converged=converged
+            result,
+            **or_nan(posed & jnp.isfinite(result.log_z), beliefs),
+            log_z=or_nan(posed, result.log_z),
+            converged=result.converged & posed,
         )
 
     model = job.problem.model

@@ -18,10 +18,9 @@ from mfjax.methods.support import require_fit
 from mfjax.models.base import Model
 from mfjax.models.problem import Problem, as_evidence
 from mfjax.solve.batch import batch_shape, map_members
+from mfjax.solve.devices import on_each_device
 from mfjax.solve.implicit import Stopping, default_tol
 from mfjax.solve.memory import require_memory
-
-MAX_STEPS = 5000
 
 
 class Job(NamedTuple):
@@ -32,15 +31,30 @@ class Job(NamedTuple):
 
     def map(self, function: Callable[["Job"], Any], workspace: int, answer_size: int) -> Any:
         """Apply `function` to each member. It takes `workspace` bytes, and returns some numbers."""
-        model = self.problem.model
-        job = self._replace(problem=self.problem._replace(canonical=model.is_canonical()))
-        ranks = Job(job.problem.ranks, self.init and self.init.ranks)
-        return map_checked(function, job, ranks, workspace, answer_size * model.dtype.itemsize)
+
+        def with_canonical(job: Job) -> tuple[Job, Job]:
+            job = job._replace(
+                problem=job.problem._replace(canonical=job.problem.model.is_canonical())
+            )
+            return job, job.ranks
+
+        answer_bytes = answer_size * self.problem.model.dtype.itemsize
+        return map_checked(function, self, self.ranks, workspace, answer_bytes, with_canonical)
+
+    @property
+    def ranks(self) -> "Job":
+        return Job(self.problem.ranks, self.init and self.init.ranks)
 
 
 def map_checked(
-    function: Callable[[Any], Any], tree: Any, ranks: Any, workspace: int, answer_bytes: int
+    function: Callable[[Any], Any],
+    tree: Any,
+    ranks: Any,
+    workspace: int,
+    answer_bytes: int,
+    survey: Callable[[Any], tuple[Any, Any]] | None = None,
 ) -> Any:
+    """Map over the members, on each device. `survey` may first add to a device's whole share."""
     try:
         count = math.prod(batch_shape(tree, ranks))
     except ValueError:
@@ -55,20 +69,25 @@ def map_checked(
         f"This job, on a batch of {count:,},",
         "Use a smaller batch or a cheaper method; for correlations, pick entries with `indices=`.",
     )
-    return map_members(function, tree, ranks, workspace)
+
+    def share(tree: Any) -> Any:
+        return map_members(function, *(survey(tree) if survey else (tree, ranks)), workspace)
+
+    return on_each_device(share, tree, ranks)
 
 
 def prepare(
-    model: Model, method: Method, evidence: Any, init: Any, tol: float | None, max_steps: int
+    model: Model, method: Method, evidence: Any, init: Any, tol: float | None, max_steps: int | None
 ) -> tuple[Job, Stopping]:
     if not (isinstance(model, Model) and isinstance(method, Method)):
         require_fit(model, method)  # otherwise it runs once, when the call is traced
     if tol is not None and (is_traced(tol) or not tol >= 0):
         raise ValueError(f"tol must be a plain number from 0 up, such as 1e-5, not {tol}.")
+    max_steps = method.MAX_STEPS if max_steps is None else max_steps
     if not isinstance(max_steps, numbers.Integral) or max_steps < 0:
         raise ValueError(f"max_steps must be a plain whole number from 0 up, not {max_steps}.")
     tol = default_tol(model.dtype) if tol is None else float(tol)
-    job = Job(Problem(model, as_evidence(model, evidence)), _as_start(model, init))
+    job = Job(Problem(model, as_evidence(model, evidence)), _as_start(model, method, init))
     return job, Stopping(tol, min(int(max_steps), 2**30))
 
 
@@ -77,6 +96,8 @@ def as_mean(model: Model, mean: Any, name: str = "mean") -> Float[Array, "*batch
     traced = is_traced(mean)
     mean = jnp.asarray(mean, model.dtype) if traced else np.asarray(mean, model.dtype)
     shape = model.statistic_shape
+    if mean.shape[-2:] == model.mean_shape != (model.size,):
+        mean = mean.reshape(*mean.shape[:-2], model.size)
     if mean.shape[-len(shape) :] != shape:
         raise ValueError(
             f"{name} has shape {mean.shape}, but for this model it must end in {shape}. "
@@ -92,7 +113,7 @@ def as_mean(model: Model, mean: Any, name: str = "mean") -> Float[Array, "*batch
     return mean
 
 
-def _as_start(model: Model, init: Any) -> Start | None:
+def _as_start(model: Model, method: Method, init: Any) -> Start | None:
     if init is None:
         return None
     if isinstance(init, Result):
@@ -102,7 +123,8 @@ def _as_start(model: Model, init: Any) -> Start | None:
                 f"init has marginals of shape {init.marginals.shape}, but this model's end in "
                 f"{expected}. Pass the result of a model with the same variables."
             )
-        return Start(init.marginals.astype(model.dtype))
+        start = Start(init.marginals, init.messages if init.method == method else None)
+        return jax.tree.map(lambda leaf: leaf.astype(model.dtype), start)
     mean = as_mean(model, init, "init")
     if len(model.statistic_shape) == 2:
         return Start(mean)
@@ -111,15 +133,40 @@ def _as_start(model: Model, init: Any) -> Start | None:
     return Start(stack([high - mean, mean - low], axis=-1) / (high - low))
 
 
-def warn_of_failures(converged: Bool[Array, " *batch"], method: Method) -> None:
+def warn_of_failures(
+    converged: Bool[Array, " *batch"], method: Method, result: Result | None = None
+) -> None:
     """Warn once, unless the call is being traced and nothing is known yet."""
-    known = converged.to_concrete_value() if isinstance(converged, jax.core.Tracer) else converged
-    if known is None or not known.is_fully_addressable or (flags := np.asarray(known)).all():
+    flags = _if_known(converged)
+    if flags is None or flags.all():
         return
+    message = f"{method} did not converge on {np.count_nonzero(~flags):,} of {flags.size:,} models."
+    failed = ~flags
+    if result is not None and (no_state := _if_known(result.log_z == -np.inf)) is not None:
+        proven = np.asarray(_if_known(result.contradiction))
+        if proven.any():
+            message += (
+                f" In {proven.sum():,}, the zeros and the evidence are a contradiction: no state "
+                "is possible, and Z = 0. Check the evidence against the tables."
+            )
+        if (no_state & ~proven).any():
+            message += (
+                f" In {(no_state & ~proven).sum():,}, it found no feasible start that avoids every "
+                "zero, so its ln Z is -inf. Pass a possible state as `init`, or use Bethe()."
+            )
+        failed &= ~no_state
+    if failed.any():
+        message += (
+            " Check that the parameters are finite and the evidence is possible; "
+            "then raise max_steps, loosen tol, use float64 or try another method."
+        )
     warnings.warn(
-        f"{method} did not converge on {np.count_nonzero(~flags):,} of {flags.size:,} models. "
-        "Check that their parameters are finite and their evidence is possible; "
-        "then raise max_steps, loosen tol, use float64 or try another method.",
+        message,
         ConvergenceWarning,
         stacklevel=3,
     )
+
+
+def _if_known(flags: Array) -> np.ndarray | None:
+    known = flags.to_concrete_value() if isinstance(flags, jax.core.Tracer) else flags
+    return None if known is None or not known.is_fully_addressable else np.asarray(known)

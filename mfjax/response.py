@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mfjax.arrays import or_nan
 from mfjax.errors import TooLargeError
-from mfjax.jobs import MAX_STEPS, Job, prepare, warn_of_failures
+from mfjax.jobs import Job, prepare, warn_of_failures
 from mfjax.methods.base import Method, no_tilt
 from mfjax.methods.support import require_fit
 from mfjax.models.base import Model
@@ -32,7 +32,7 @@ def covariance(
     evidence: Any = None,
     init: Any = None,
     tol: float | None = None,
-    max_steps: int = MAX_STEPS,
+    max_steps: int | None = None,
     *,
     indices: Any = None,
 ) -> Float[Array, "*batch n n"]:
@@ -55,14 +55,14 @@ def cumulant(
     evidence: Any = None,
     init: Any = None,
     tol: float | None = None,
-    max_steps: int = MAX_STEPS,
+    max_steps: int | None = None,
     *,
     indices: Any = None,
-) -> Float[Array, "*batch ..."]:
+) -> Float[Array, "..."]:
     """Return the connected correlations of `order` variables: derivatives of ln Z in the fields.
 
     Order 1 is the mean, and order 2 the covariance. `indices` (M, order) picks M entries, and the
-    full tensor is never formed. Members that fail are NaN. The other arguments are those of `infer`.
+    full tensor is never formed. Members that fail are NaN. Other arguments are those of `infer`.
     """
     if not isinstance(order, numbers.Integral) or order < 1:
         raise ValueError(f"order must be a whole number from 1 up, such as 3, not {order!r}.")

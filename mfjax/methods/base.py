@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,9 @@ class Result:
         steps: The steps that led to the answer.
         residual: By how much the equation fails to hold.
         method: The method that gave all this.
+        factor_marginals: From belief propagation, the joint probabilities on each factor, shaped
+            like its table; for pairwise spins, like `w` with two more axes of length 2.
+        messages: The state of belief propagation, which `init` resumes from.
     """
 
     mean: Float[Array, "*batch n"]
@@ -38,6 +41,13 @@ class Result:
     steps: Int[Array, " *batch"]
     residual: Float[Array, " *batch"]
     method: "Method" = dataclasses.field(metadata={"static": True})
+    factor_marginals: Any = None
+    messages: Float[Array, "*batch messages"] | None = None
+
+    @property
+    def contradiction(self) -> Bool[Array, " *batch"]:
+        """Whether it is proven that no state is possible, so that Z = 0."""
+        return (self.log_z == -jnp.inf) & (self.residual == 0)
 
     def __repr__(self) -> str:
         if isinstance(self.log_z, jax.core.Tracer) or not isinstance(self.log_z, jax.Array):
@@ -54,10 +64,11 @@ class Result:
 
 class Start(NamedTuple):
     marginals: Float[Array, "*batch n k"]
+    messages: Float[Array, "*batch messages"] | None = None
 
     @property
     def ranks(self) -> Any:
-        return self._make([2])
+        return self._make([2, None if self.messages is None else 1])
 
 
 def no_tilt(model: Model) -> Float[Array, " s"]:
@@ -66,6 +77,8 @@ def no_tilt(model: Model) -> Float[Array, " s"]:
 
 class Method:
     """A small immutable value that solves one member of a batch."""
+
+    MAX_STEPS: ClassVar[int] = 5000
 
     @property
     def name(self) -> str:

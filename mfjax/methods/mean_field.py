@@ -8,14 +8,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from mfjax.arrays import inner
+from mfjax.arrays import inner, select
 from mfjax.methods.base import Method, Result, Start
+from mfjax.methods.feasible import find_support
+from mfjax.models.factor_graph import FactorGraph
 from mfjax.models.problem import Problem
 from mfjax.solve import implicit
 from mfjax.solve.batch import matrix_of
-from mfjax.solve.descent import Point, descend
+from mfjax.solve.descent import Landscape, Point, descend
 from mfjax.solve.implicit import Root, Stopping, Vector
-from mfjax.solve.linear import Linear, conjugate_gradients
+from mfjax.solve.linear import Linear, conjugate_gradients, inverse
 
 
 class MeanField(Method):
@@ -37,39 +39,57 @@ class MeanField(Method):
         return jax.grad(partial(self.interaction, system))(mean)
 
     def evaluate(self, system: Any, field: Vector) -> Point:
-        field = system.where_free(field)
+        field = system.normalised(field)
         mean = system.mean(field)
         interaction, force = jax.value_and_grad(partial(self.interaction, system))(mean)
         value = system.uncoupled_log_z(field, mean) + interaction
-        return Point(field, mean, system.where_free(system.h + force) - field, -value)
+        return Point(field, mean, system.normalised(system.h + force) - field, value)
 
-    def root(self, problem: Problem, init: Start | None, stopping: Stopping) -> Root:
+    def root(
+        self, problem: Problem, init: Start | None, stopping: Stopping
+    ) -> tuple[Root, Problem]:
+        """Return the solution, and the problem with the support that it was found on."""
+        support = find_support(problem, init) if isinstance(problem.model, FactorGraph) else None
+        if support is not None:
+            problem = problem._replace(support=support.box)
         system = problem.system()
         start = system.h
         if init is not None:
             given = system.field_of(init.marginals)
             start = jnp.where(jnp.isfinite(given), given, start)
-        start = jax.lax.stop_gradient(system.where_free(start))
-        return implicit.solve(self, stopping, problem, start)
+        start = jax.lax.stop_gradient(system.normalised(start))
+        root = implicit.solve(self, stopping, problem, start)
+        if support is not None:
+            # Without a support the bound is -inf. The residual says whether that is the truth.
+            residual = jnp.where(support.impossible, 0, jnp.full_like(root.residual, jnp.inf))
+            missed = root._replace(log_z=-jnp.inf, converged=False, residual=residual)
+            root = select(support.found, root, missed)
+            root = select(problem.has_nan(), missed._replace(log_z=jnp.nan), root)
+        return root, problem
 
     def solve(self, problem: Problem, init: Start | None, stopping: Stopping) -> Result:
-        field, *rest = self.root(problem, init, stopping)
-        marginals = problem.system().marginals(field)
-        return Result(problem.system().expectation(field), marginals, *rest, self)
+        (field, *rest), problem = self.root(problem, init, stopping)
+        system = problem.system()
+        return Result(system.expectation(field), system.marginals(field), *rest, self)
+
+    def minimise(
+        self, landscape: Landscape, problem: Problem, start: Vector, stopping: Stopping
+    ) -> Root:
+        return descend(landscape, problem, start, stopping)
 
     def covariance(
         self, problem: Problem, init: Start | None, stopping: Stopping
     ) -> tuple[Float[Array, "s s"], Bool[Array, ""]]:
         """Invert the Hessian V⁻¹ - A as (I - V A)⁻¹ V, which is finite for saturated spins."""
-        root = self.root(problem, init, stopping)
+        root, problem = self.root(problem, init, stopping)
         field, problem = jnp.where(root.converged, root.state, 0), problem.without_nan()
         variance, curvature = self.operators((problem, field))
         workspace = self.workspace(problem.model)
         feedback = matrix_of(lambda change: variance(curvature(change)), field, workspace).T
         hessian = jnp.eye(len(field), dtype=field.dtype) - jnp.where(root.converged, feedback, 0)
-        inverse = jnp.linalg.solve(hessian, matrix_of(variance, field, 0))
+        response = jax.vmap(variance)(inverse(hessian))
         to_user = jax.vmap(lambda row: problem.system().to_user(row).ravel(), out_axes=1)
-        return to_user(to_user(inverse)), root.converged
+        return to_user(to_user(response)), root.converged
 
     # The equation, as the implicit rule sees it.
 
@@ -77,7 +97,7 @@ class MeanField(Method):
         def landscape(problem: Problem) -> Callable[[Vector], Point]:
             return partial(self.evaluate, problem.system())
 
-        root = descend(landscape, problem, start, stopping)
+        root = self.minimise(landscape, problem, start, stopping)
         log_z = root.log_z + problem.system().offset
         return root._replace(log_z=log_z, converged=root.converged & jnp.isfinite(log_z))
 

@@ -4,18 +4,31 @@ import re
 from typing import Any
 
 from mfjax.methods.base import Method
-from mfjax.methods.exact import Exact
+from mfjax.methods.bethe.method import Bethe, TreeReweighted
+from mfjax.methods.exact.method import Exact
 from mfjax.methods.mean_field import MeanField
 from mfjax.methods.plefka.method import TAP, Naive, Plefka
 from mfjax.models.base import Model
+from mfjax.models.factor_graph import FactorGraph
+from mfjax.models.matchings import Matchings
 from mfjax.models.spins import SpinModel
 
 SUPPORTED: dict[type[Method], tuple[type[Model], ...]] = {
-    MeanField: (SpinModel,),
-    Exact: (SpinModel,),
+    MeanField: (SpinModel, FactorGraph),
+    Bethe: (SpinModel, FactorGraph, Matchings),
+    TreeReweighted: (SpinModel, FactorGraph),
+    Exact: (SpinModel, FactorGraph, Matchings),
 }
 
-USUAL: tuple[Method, ...] = (Naive(), TAP(), Plefka(3), Plefka(4), Exact())
+USUAL: tuple[Method, ...] = (
+    Naive(),
+    TAP(),
+    Plefka(3),
+    Plefka(4),
+    Bethe(),
+    TreeReweighted(),
+    Exact(),
+)
 
 
 def require_fit(model: Any, method: Any) -> None:

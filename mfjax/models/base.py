@@ -44,10 +44,9 @@ class Model:
 
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
-    def _store(self, offset: Any, **fields: Any) -> None:
+    def _store(self, offset: Any, dtype: np.dtype, **fields: Any) -> None:
         """Set the fields, and give `offset` the batch axes so that a model can be indexed."""
-        dtype = jax.tree.leaves([fields.get(name) for name in self.RANKS])[0].dtype
-        offset = _real("offset", offset).astype(dtype)
+        offset = as_real("offset", offset).astype(dtype)
         vars(self).update(fields, offset=offset)
         try:
             shape = self.batch_shape
@@ -60,7 +59,7 @@ class Model:
         if offset.shape != shape:
             spread = np.broadcast_to if isinstance(offset, np.ndarray) else jnp.broadcast_to
             offset = spread(offset, shape)
-        vars(self).update(offset=_on_device(offset))
+        vars(self).update(offset=on_device(offset))
 
     @property
     def ranks(self) -> Self:
@@ -87,6 +86,22 @@ class Model:
         return np.broadcast_to(2, self.size)
 
     @property
+    def mean_shape(self) -> tuple[int, ...]:
+        return (self.size,)
+
+    def is_meaningful(self, parameters: Array) -> Bool[Array, "..."]:
+        """Mark the values that a parameter may take."""
+        return abs(parameters) < np.inf
+
+    def system(self, problem: Any) -> Any:
+        """Return one member, given the evidence, in the form that methods work on."""
+        raise NotImplementedError
+
+    def to_factor_graph(self) -> Any:
+        """Return the same distribution as a `FactorGraph`."""
+        raise NotImplementedError
+
+    @property
     def statistic_shape(self) -> tuple[int, ...]:
         """The shape of what correlations are taken of: means, or marginals past two states."""
         states = int(self.state_counts.max())
@@ -104,6 +119,15 @@ class Model:
     def interaction_entries(self, order: int) -> int:
         """Estimate the numbers that one member needs for a mean field term of this order."""
         return 0
+
+    def message_count(self) -> int:
+        """Return how many numbers belief propagation passes."""
+        raise NotImplementedError
+
+    @property
+    def arity(self) -> int:
+        """The most variables that interact at once."""
+        return 2
 
     def is_canonical(self) -> Bool[Array, ""] | None:
         """Say, for the whole batch, whether a costly tidying of the parameters can be skipped."""
@@ -125,9 +149,9 @@ class Model:
 
 def as_parameters(**named: Any) -> list[Array]:
     """Convert to arrays of one float type: that of the float arrays among them, or JAX's own."""
-    arrays = [_real(name, value) for name, value in named.items()]
+    arrays = [as_real(name, value) for name, value in named.items()]
     dtype = common_dtype(*named.values())
-    return [_on_device(array.astype(dtype)) for array in arrays]
+    return [on_device(array.astype(dtype)) for array in arrays]
 
 
 def common_dtype(*values: Any) -> np.dtype:
@@ -139,12 +163,12 @@ def common_dtype(*values: Any) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float32 if sizes and max(sizes) <= 4 else np.float64)
 
 
-def _on_device(array: Any) -> Array:
+def on_device(array: Any) -> Array:
     # `astype` has copied a NumPy array, so the caller cannot change the model through it.
     return array if isinstance(array, jax.Array) else jax.device_put(array)
 
 
-def _real(name: str, value: Any) -> Any:
+def as_real(name: str, value: Any) -> Any:
     try:
         if not isinstance(value, jax.Array):
             value = jnp.asarray(value) if is_traced(value) else np.asarray(value)

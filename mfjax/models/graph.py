@@ -4,12 +4,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from mfjax.models.structure import Structure, check_scopes
 
 _SCATTER_COST = 4  # of one scattered entry, in gathered ones
 _WIDEST = 16
+_FORESTS = 12
 
 
 class Slots(NamedTuple):
@@ -23,6 +24,7 @@ class Slots(NamedTuple):
     neighbour: Int[np.ndarray, " slots"]
     edge: Int[np.ndarray, " slots"]
     spill_owner: Int[np.ndarray, " spill"]
+    of_end: Int[np.ndarray, " ends"]  # the slot of each entry of the flattened edges
 
 
 class Wedges(NamedTuple):
@@ -42,7 +44,7 @@ class Graph(Structure):
         return self.indices[0]
 
     def check(self) -> None:
-        check_scopes("edges", self.edges, self.size)
+        check_scopes("edges[{}]".format, self.edges, self.size)
         keys = self._keys(*self.edges.T)
         ordered = np.sort(keys)
         repeated = ordered[1:][ordered[1:] == ordered[:-1]]
@@ -56,6 +58,18 @@ class Graph(Structure):
     @cached_property
     def slots(self) -> Slots:
         return plan_slots(self.edges.ravel(), self.edges[:, ::-1].ravel(), self.size)
+
+    @cached_property
+    def reverse_slots(self) -> Int[np.ndarray, " slots"]:
+        """The slot of each edge's other end. An empty slot is its own reverse."""
+        ends = self.slots.of_end.reshape(-1, 2)
+        reverse = np.arange(len(self.slots.edge), dtype=np.int32)
+        reverse[ends] = ends[:, ::-1]
+        return reverse
+
+    @cached_property
+    def tree_chances(self) -> Float[np.ndarray, " e"]:
+        return tree_chances(self.edges, self.size)
 
     @cached_property
     def wedge_count(self) -> int:
@@ -121,4 +135,27 @@ def plan_slots(owner: np.ndarray, neighbour: np.ndarray, size: int) -> Slots:
     neighbours = np.arange(count, dtype=np.int32) % size
     edges = np.full(count, len(ends) // 2, np.int32)
     neighbours[slot], edges[slot] = neighbour[ends], ends // 2
-    return Slots(width, neighbours, edges, owner[spills])
+    of_end = np.empty_like(ends)
+    of_end[ends] = slot
+    return Slots(width, neighbours, edges, owner[spills], of_end)
+
+
+def tree_chances(edges: Int[np.ndarray, "e 2"], size: int) -> Float[np.ndarray, " e"]:
+    """Return the share of some spanning forests that hold each edge; parallel edges split it.
+
+    Each forest prefers the edges used least so far, which keeps the shares even.
+    """
+    from scipy.sparse import coo_array, csgraph
+
+    keys = edges.min(axis=1).astype(np.int64) * size + edges.max(axis=1)
+    keys, inverse, copies = np.unique(keys, return_inverse=True, return_counts=True)
+    pairs = tuple(part.astype(np.int32) for part in np.divmod(keys, size))
+    uses, forests, rng = np.zeros(len(keys)), 0, np.random.default_rng(0)
+    while forests < _FORESTS or not uses.all():
+        costs = coo_array((1 + uses + rng.random(len(keys)), pairs), shape=(size, size))
+        a, b = csgraph.minimum_spanning_tree(costs).nonzero()
+        uses[
+            np.searchsorted(keys, np.minimum(a, b).astype(np.int64) * size + np.maximum(a, b))
+        ] += 1
+        forests += 1
+    return (uses / forests / copies)[inverse]

@@ -11,8 +11,9 @@ from jaxtyping import Array, Float, Int
 
 from mfjax.arrays import einsum, inner, scatter_sum, take
 from mfjax.models.base import as_parameters
+from mfjax.models.factors import FactorSystem
 from mfjax.models.spins import Scalar, SpinModel, Spins, check_fields
-from mfjax.models.structure import Structure, as_indices, check_scopes
+from mfjax.models.structure import Structure, as_indices, check_scopes, number_subsets
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -48,10 +49,29 @@ class HigherOrderIsing(SpinModel):
                     f"terms[{place}] has indices of shape {indices.shape} and weights of shape "
                     f"{values.shape}. For T sets of k spins, give them (T, k) and (..., T)."
                 )
-        self._store(offset, h=h, _weights=weights, _structure=Hypergraph.of(h.shape[-1], *sets))
+        self._store(
+            offset, h.dtype, h=h, _weights=weights, _structure=Hypergraph.of(h.shape[-1], *sets)
+        )
 
     def couplings(self, canonical: Any = None) -> "SetCouplings":
         return SetCouplings(self._structure, [weights for _, weights in self.terms])
+
+    def sets(self) -> list[tuple[np.ndarray, Float[Array, "*batch t"]]]:
+        return self.terms
+
+    def factor_system(self, problem: Any) -> FactorSystem:
+        """Like `system`, but as tables."""
+        model = self if problem.tilt is None else self.replace(h=self.h + problem.tilt)
+        states = None if problem.evidence is None else (problem.evidence + 1) / 2
+        system = model.to_factor_graph().system(problem._replace(evidence=states, tilt=None))
+        return system._replace(coding=self.CODING)
+
+    def message_count(self) -> int:
+        return 2 * sum(sets.size for sets in self._structure.indices)
+
+    @property
+    def arity(self) -> int:
+        return max((sets.shape[1] for sets in self._structure.indices), default=0)
 
     def interaction_entries(self, order: int) -> int:
         return 8 * sum(len(sets) * 2 ** sets.shape[1] for sets in self._structure.indices)
@@ -63,32 +83,11 @@ class HigherOrderIsing(SpinModel):
 class Hypergraph(Structure):
     def check(self) -> None:
         for place, sets in enumerate(self.indices):
-            check_scopes(f"terms[{place}][0]", sets, self.size)
+            check_scopes(f"terms[{place}][0][{{}}]".format, sets, self.size)
 
     @cached_property
     def subsets(self) -> tuple[np.ndarray, int]:
-        """Number each subset of each sorted set, alike wherever it occurs; and count the numbers.
-
-        A subset is its largest spin joined to a smaller subset, so they are numbered by size.
-        Those of under two spins are numbered 0.
-        """
-        parents, spins, sizes, start = [], [], [], 0
-        for sets in self.indices:
-            masks = np.arange(2 ** sets.shape[1])
-            top = np.log2(np.maximum(masks, 1)).astype(int)
-            places = start + np.arange(len(sets))
-            parents.append((places + len(sets) * (masks % 2**top)[:, None]).ravel())
-            spins.append(np.sort(sets, axis=1).T[top].ravel())
-            sizes.append(np.repeat(np.bitwise_count(masks), len(sets)))
-            start += len(sets) * len(masks)
-        parent, spin, size = map(np.concatenate, (parents, spins, sizes))
-        numbers, count = np.zeros(len(size), np.int64), 1
-        for level in range(1, size.max(initial=0) + 1):
-            here = size == level
-            keys = numbers[parent[here]] * self.size + spin[here]
-            unique, inverse = np.unique(keys, return_inverse=True)
-            numbers[here], count = count + inverse, count + len(unique)
-        return np.where(size < 2, 0, numbers).astype(np.int32), count
+        return number_subsets(self.indices, self.size)
 
 
 class SetCouplings:

@@ -41,7 +41,7 @@ class Ising(SpinModel):
             )
         if not is_traced(given):
             _check_symmetric(np.asarray(given, w.dtype) if is_traced(w) else w)
-        self._store(offset, h=h, w=w)
+        self._store(offset, h.dtype, h=h, w=w)
 
     def is_canonical(self) -> Bool[Array, ""] | None:
         return (
@@ -60,7 +60,14 @@ class Ising(SpinModel):
         return DenseCouplings(jax.lax.cond(canonical, hollow, symmetrised, self.w))
 
     def constant(self) -> Scalar:
-        return self.offset + jnp.sum(jnp.diagonal(self.w)) / 2
+        return self.offset + jnp.sum(jnp.diagonal(self.w, axis1=-2, axis2=-1), axis=-1) / 2
+
+    def message_count(self) -> int:
+        return self.size**2
+
+    def sets(self) -> list[tuple[np.ndarray, Float[Array, "*batch t"]]]:
+        i, j = np.triu_indices(self.size, 1)
+        return [(np.stack([i, j], axis=1), (self.w[..., i, j] + self.w[..., j, i]) / 2)]
 
 
 class DenseCouplings(PairCouplings):
@@ -71,6 +78,21 @@ class DenseCouplings(PairCouplings):
     def multiply(entries: Float[Array, "n n"], vector: Spins) -> Spins:
         # The matrix is symmetric, and each side is the faster one on the CPU at its sizes.
         return matmul(vector, entries) if len(vector) < 32 else matmul(entries, vector)
+
+    def spread(self, vector: Spins) -> Float[Array, "n n"]:
+        return jnp.broadcast_to(vector[:, None], self.entries.shape)
+
+    def collect(self, entries: Float[Array, "n n"]) -> Spins:
+        return matmul(entries, jnp.ones(len(entries), entries.dtype))
+
+    def reverse(self, entries: Float[Array, "n n"]) -> Float[Array, "n n"]:
+        return entries.T
+
+    def by_pair(self, entries: Float[Array, "n n"]) -> Float[Array, "n n"]:
+        return entries
+
+    def tree_chances(self) -> float:
+        return min(1.0, 2 / len(self.entries))
 
     def cross_energy(
         self, left: Float[Array, "a p"], right: Float[Array, "b q"]

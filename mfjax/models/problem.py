@@ -15,6 +15,7 @@ class Problem(NamedTuple):
     evidence: Float[Array, "*batch n"] | None = None
     canonical: Bool[Array, ""] | None = None  # see `Model.is_canonical`
     tilt: Float[Array, "n ..."] | None = None  # added to the fields, to differentiate in them
+    support: Bool[Array, " states"] | None = None  # the states that a method has kept to
 
     @property
     def ranks(self) -> Any:
@@ -24,14 +25,20 @@ class Problem(NamedTuple):
         )
 
     def system(self) -> Any:
-        return self.model.system(self.evidence, self.tilt, self.canonical)
+        return self.model.system(self)
 
     def tilted(self, tilt: Float[Array, "n ..."]) -> Self:
         return self._replace(tilt=tilt if self.tilt is None else self.tilt + tilt)
 
     def without_nan(self) -> Self:
-        model = jax.tree.map(lambda leaf: jnp.where(jnp.isfinite(leaf), leaf, 0), self.model)
-        return self._replace(model=model, canonical=None)
+        return self._replace(model=jax.tree.map(self._harmless, self.model), canonical=None)
+
+    def has_nan(self) -> Bool[Array, ""]:
+        leaves = jax.tree.leaves(self.model)
+        return jnp.stack([jnp.any(self._harmless(leaf) != leaf) for leaf in leaves]).any()
+
+    def _harmless(self, leaf: Array) -> Array:
+        return jnp.where(self.model.is_meaningful(leaf), leaf, 0)
 
     def evidence_is_valid(self) -> Bool[Array, ""]:
         if self.evidence is None:
@@ -53,6 +60,8 @@ def as_evidence(model: Any, evidence: Any) -> Any:
                 "evidence must be an array with one number for each variable, "
                 "and NaN where it is not observed."
             ) from None
+    if evidence.shape[-2:] == model.mean_shape != (model.size,):
+        evidence = evidence.reshape(*evidence.shape[:-2], model.size)
     if evidence.shape[-1:] != (model.size,):
         raise ValueError(
             f"evidence has shape {evidence.shape}, but the model has {model.size} variables. "

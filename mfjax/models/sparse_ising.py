@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -49,10 +50,16 @@ class SparseIsing(SpinModel):
                 f"w has shape {w.shape}, but there are {len(edges)} edges. "
                 f"Give it a last axis of length {len(edges)}, one coupling for each edge."
             )
-        self._store(offset, h=h, w=w, _structure=Graph.of(h.shape[-1], edges))
+        self._store(offset, h.dtype, h=h, w=w, _structure=Graph.of(h.shape[-1], edges))
 
     def couplings(self, canonical: Any = None) -> "SparseCouplings":
         return SparseCouplings(self._structure, self.w)
+
+    def message_count(self) -> int:
+        return 2 * len(self.edges)
+
+    def sets(self) -> list[tuple[np.ndarray, Float[Array, "*batch t"]]]:
+        return [(self.edges, self.w)]
 
     def interaction_entries(self, order: int) -> int:
         return 8 * self._structure.wedge_count if order > 2 else 0
@@ -67,6 +74,22 @@ class SparseCouplings(PairCouplings):
         self.entries = take(jnp.append(w, 0), graph.slots.edge)
         # Not a bound method: it is a static argument, and must hold no traced array.
         self.multiply = partial(_multiply, graph)  # type: ignore[method-assign]
+
+    def spread(self, vector: Spins) -> Float[Array, " slots"]:
+        slots = self.graph.slots
+        return jnp.concatenate([jnp.tile(vector, slots.width), take(vector, slots.spill_owner)])
+
+    def collect(self, entries: Float[Array, " slots"]) -> Spins:
+        return _collect(self.graph, lambda part: entries[part])
+
+    def reverse(self, entries: Float[Array, " slots"]) -> Float[Array, " slots"]:
+        return take(entries, self.graph.reverse_slots)
+
+    def by_pair(self, entries: Float[Array, " slots"]) -> Float[Array, " e"]:
+        return take(entries, self.graph.slots.of_end[::2])
+
+    def tree_chances(self) -> Float[np.ndarray, " slots"]:
+        return np.append(self.graph.tree_chances, 1).astype(self.w.dtype)[self.graph.slots.edge]
 
     def cycle_sum(self, vectors: dict[int, Spins], powers: dict[tuple[int, int], int]) -> Scalar:
         """Sum Π vectors Π w^powers over all indices, for a triangle or a plain square."""
@@ -104,14 +127,13 @@ class SparseCouplings(PairCouplings):
 
 
 def _multiply(graph: Graph, entries: Float[Array, " slots"], vector: Spins) -> Spins:
+    return _collect(graph, lambda part: entries[part] * take(vector, graph.slots.neighbour[part]))
+
+
+def _collect(graph: Graph, values: Callable[[slice], Array]) -> Spins:
+    """Sum over each vertex's slots a row at a time, so that no array of all of them is formed."""
     slots, n = graph.slots, graph.size
-
-    def products(part: slice) -> Array:
-        return entries[part] * take(vector, slots.neighbour[part])
-
-    total = jnp.zeros_like(vector)
+    total = scatter_sum(values(slice(slots.width * n, None)), slots.spill_owner, n)
     for row in range(slots.width):
-        total += products(slice(row * n, (row + 1) * n))
-    if len(slots.spill_owner):
-        total += scatter_sum(products(slice(slots.width * n, None)), slots.spill_owner, n)
+        total += values(slice(row * n, (row + 1) * n))
     return total

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from mfjax.arrays import inner
 from mfjax.models.base import Model
+from mfjax.models.factor_graph import FactorGraph
 
 Spins = Float[Array, " n"]
 Scalar = Float[Array, ""]
@@ -40,6 +41,27 @@ class PairCouplings:
 
     def multiply(self, entries: Array, vector: Spins) -> Spins:
         """Multiply by the matrix with this pattern and these `entries`."""
+        raise NotImplementedError
+
+    # Entries are also the directed edges, each held by the spin that it points to.
+
+    def spread(self, vector: Spins) -> Array:
+        """Give each entry its holder's value."""
+        raise NotImplementedError
+
+    def collect(self, entries: Array) -> Spins:
+        """Add up the entries of each holder."""
+        raise NotImplementedError
+
+    def reverse(self, entries: Array) -> Array:
+        raise NotImplementedError
+
+    def by_pair(self, entries: Array) -> Array:
+        """Lay entries out like the model's `w`, each as held by the first spin of its pair."""
+        raise NotImplementedError
+
+    def tree_chances(self) -> Any:
+        """Return how often each entry lies in a spanning forest, drawn from a fixed set."""
         raise NotImplementedError
 
     def quadratic(self, entries: Array, vector: Spins) -> Scalar:
@@ -84,6 +106,8 @@ class SpinSystem(NamedTuple):
 
     def where_free(self, values: Spins, observed: Any = 0) -> Spins:
         return values if self.evidence is None else jnp.where(self.free, values, observed)
+
+    normalised = where_free
 
     def mean(self, field: Spins) -> Spins:
         return self.where_free(jnp.tanh(field), self.evidence)
@@ -137,9 +161,21 @@ class SpinModel(Model):
     def couplings(self, canonical: Bool[Array, ""] | None = None) -> Couplings:
         raise NotImplementedError
 
-    def system(self, evidence: Spins | None, tilt: Spins | None, canonical: Any) -> SpinSystem:
-        h = self.h if tilt is None else self.h + tilt
-        return SpinSystem(h, self.couplings(canonical), self.constant(), evidence)
+    def system(self, problem: Any) -> SpinSystem:
+        h = self.h if problem.tilt is None else self.h + problem.tilt
+        return SpinSystem(h, self.couplings(problem.canonical), self.constant(), problem.evidence)
+
+    def sets(self) -> list[tuple[np.ndarray, Float[Array, "*batch t"]]]:
+        """Return the interactions as (indices, weights), like `HigherOrderIsing.terms`."""
+        raise NotImplementedError
+
+    def to_factor_graph(self) -> FactorGraph:
+        """Return the same distribution, in which state 0 is spin -1."""
+        factors = []
+        for indices, weights in [(np.arange(self.size)[:, None], self.h), *self.sets()]:
+            signs = np.prod(2 * np.indices((2,) * indices.shape[1], np.int8) - 1, axis=0)
+            factors.append((indices, weights[..., *[None] * signs.ndim] * signs.astype(self.dtype)))
+        return FactorGraph([2] * self.size, factors, self.constant())
 
     def constant(self) -> Scalar:
         return self.offset

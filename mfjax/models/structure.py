@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -66,22 +67,49 @@ def as_indices(name: str, value: Any) -> Int[np.ndarray, "..."]:
     raise ValueError(f"{name} must hold whole numbers below 2³¹. Number the variables from 0.")
 
 
-def check_scopes(name: str, scopes: Int[np.ndarray, "count arity"], size: int) -> None:
+def check_scopes(
+    name: Callable[[int], str], scopes: Int[np.ndarray, "count arity"], size: int
+) -> None:
     """Raise unless each row names distinct variables, all below `size`."""
     outside = ((scopes < 0) | (scopes >= size)).any(axis=1)
     if outside.any():
-        row = outside.argmax()
+        row = int(outside.argmax())
         raise ValueError(
-            f"{name}[{row}] is {scopes[row].tolist()}, which is out of range for {size} variables. "
+            f"{name(row)} is {scopes[row].tolist()}, which is out of range for {size} variables. "
             f"Number them from 0 to {size - 1}."
         )
     repeated = (np.diff(np.sort(scopes, axis=1), axis=1) == 0).any(axis=1)
     if repeated.any():
-        row = repeated.argmax()
+        row = int(repeated.argmax())
         raise ValueError(
-            f"{name}[{row}] is {scopes[row].tolist()}, a loop that names one variable twice. "
-            "Remove the repeat: for spins, s² = 1 is a constant, which `offset` can hold."
+            f"{name(row)} is {scopes[row].tolist()}, a loop that names one variable twice. "
+            "Name it once; a spin times itself is a constant, which `offset` can hold."
         )
+
+
+def number_subsets(groups: Sequence[np.ndarray], size: int) -> tuple[np.ndarray, int]:
+    """Number each subset of each row, alike wherever it occurs; and count the numbers.
+
+    The order is by group, then by bit mask over the sorted row, then by row. Subsets of under two
+    variables get 0. Any other is a smaller one joined by its largest variable.
+    """
+    parents, variables, levels, start = [], [], [], 0
+    for sets in groups:
+        masks = np.arange(2 ** sets.shape[1])
+        top = np.log2(np.maximum(masks, 1)).astype(int)
+        places = start + np.arange(len(sets))
+        parents.append((places + len(sets) * (masks % 2**top)[:, None]).ravel())
+        variables.append(np.sort(sets, axis=1).T[top].ravel())
+        levels.append(np.repeat(np.bitwise_count(masks), len(sets)))
+        start += len(sets) * len(masks)
+    parent, variable, level = map(np.concatenate, (parents, variables, levels))
+    numbers, count = np.zeros(len(level), np.int64), 1
+    for members in range(1, level.max(initial=0) + 1):
+        here = level == members
+        keys = numbers[parent[here]] * size + variable[here]
+        unique, inverse = np.unique(keys, return_inverse=True)
+        numbers[here], count = count + inverse, count + len(unique)
+    return np.where(level < 2, 0, numbers).astype(np.int32), count
 
 
 def _frozen(array: np.ndarray) -> np.ndarray:

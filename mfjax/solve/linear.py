@@ -1,18 +1,35 @@
-"""Matrix-free linear solves for the implicit rule, run by the one loop."""
+"""Linear solves: dense for whole covariances, and matrix-free for the implicit rule."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Bool, Float, Int
 
-from mfjax.arrays import inner, largest, or_nan
+from mfjax.arrays import einsum, inner, largest, matmul, or_nan
 from mfjax.solve.implicit import Vector
 from mfjax.solve.loop import iterate
 
 MAX_STEPS = 10_000
 
 Linear = Callable[[Vector], Vector]
+
+
+@jax.custom_jvp
+def inverse(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    # One at a time on the CPU: two batched LAPACK calls at once can deadlock its thread pool.
+    return lax.platform_dependent(
+        matrix, cpu=sequential_vmap(jnp.linalg.inv), default=jnp.linalg.inv
+    )
+
+
+@inverse.defjvp
+def _inverse_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    result = inverse(*primals)
+    return result, -einsum("ij,jk,kl->il", result, tangents[0], result)
 
 
 class _Conjugate(NamedTuple):
@@ -23,6 +40,58 @@ class _Conjugate(NamedTuple):
     goal: Float[Array, ""]
     steps: Int[Array, ""]
     running: Bool[Array, ""]
+
+
+class _Residuals(NamedTuple):
+    solution: Vector
+    remainder: Vector
+    directions: Float[Array, "kept state"]
+    images: Float[Array, "kept state"]  # orthonormal
+    steps: Int[Array, ""]
+    running: Bool[Array, ""]
+
+
+def conjugate_residuals(
+    jacobian: Callable[[Any], Linear], problem: Any, target: Vector, tol: float
+) -> Vector:
+    """Return (I - J)⁻¹ target, where `jacobian(problem)` gives any J; NaN on failure.
+
+    Each step minimises the remainder over the last few directions, as GMRES does over all.
+    """
+    kept = max(1, min(len(target), max(8, min(64, 2**17 // max(len(target), 1)))))
+
+    def stepper(problem: Any) -> Callable[[_Residuals], _Residuals]:
+        apply = jacobian(problem)
+
+        def step(old: _Residuals) -> _Residuals:
+            direction = old.remainder
+            image = direction - apply(direction)
+            overlaps = matmul(old.images, image)
+            image -= matmul(overlaps, old.images)
+            length = jnp.linalg.norm(image)
+            direction, image = (
+                (direction - matmul(overlaps, old.directions)) / length,
+                image / length,
+            )
+            amount, row = inner(image, old.remainder), old.steps % kept
+            remainder = old.remainder - amount * image
+            return _Residuals(
+                solution=old.solution + amount * direction,
+                remainder=remainder,
+                directions=old.directions.at[row].set(direction),
+                images=old.images.at[row].set(image),
+                steps=old.steps + 1,
+                running=(jnp.linalg.norm(remainder) > tol) & (old.steps < MAX_STEPS),
+            )
+
+        return step
+
+    scale = largest(target)
+    unit = jnp.where(scale == 0, 0, target / scale)
+    none = jnp.zeros((kept, len(target)), target.dtype)
+    start = _Residuals(0 * unit, unit, none, none, jnp.int32(0), scale > 0)
+    final = iterate(stepper, problem, start)
+    return or_nan(jnp.linalg.norm(final.remainder) <= tol, scale * final.solution)
 
 
 def conjugate_gradients(

@@ -6,7 +6,8 @@ suit the platform, with the stragglers regrouped so that they hold up no one els
 
 import math
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from functools import reduce
+from typing import Any, Protocol, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +27,8 @@ class Carry(Protocol):
     @property
     def running(self) -> Bool[Array, ""]: ...
 
+    def _replace(self, *, running: Bool[Array, ""]) -> Self: ...
+
 
 State = TypeVar("State", bound=Carry)
 Stepper = Callable[[Any], Callable[[State], State]]
@@ -38,7 +41,10 @@ def iterate(stepper: Stepper[State], problem: PyTree[Array], start: State) -> St
     `stepper` does the work that all steps share, and must not close over traced arrays.
     The loop has no derivative: see `implicit`.
     """
-    return _loop(stepper, ())(problem, start)
+    # Inside `shard_map`, a loop's carry must be typed as varying wherever its inputs are.
+    inputs = jax.tree.leaves((problem, start))
+    varying = reduce(jnp.logical_or, (jnp.zeros_like(leaf, bool, shape=()) for leaf in inputs))
+    return _loop(stepper, ())(problem, select(varying, start, start))
 
 
 def _loop(stepper: Stepper[State], mapped: Mapped) -> Callable[[Any, State], State]:
@@ -120,7 +126,7 @@ class _Batch:
             problem = jax.tree.map(gather, self.problem, *self.mapped)
             part = jax.tree.map(lambda leaf: take(leaf, flat), state)
             # The padding of the last chunk repeats a member, and must not count as running.
-            part = part._replace(running=members < self.count)  # type: ignore[attr-defined]
+            part = part._replace(running=members < self.count)
             part = _advance(self.stepper, (self.private,), leave, problem, part)
             return jax.tree.map(lambda old, new: old.at[members].set(new, mode="drop"), state, part)
 
@@ -134,21 +140,36 @@ def _advance(
     stepper: Stepper[State], mapped: Mapped, leave: int, problem: Any, state: State
 ) -> State:
     """Step a batch in unison until at most `leave` members are running."""
-    names = tuple(f"mfjax_members_{axis}" for axis in range(len(mapped)))
 
     def member(problem: Any, state: State) -> State:
         step = stepper(problem)
         return lax.while_loop(
-            lambda state: lax.psum(state.running.astype(jnp.int32), names) > leave,
+            lambda state: _total_over_batch(state.running.astype(jnp.int32)) > leave,
             lambda state: select(state.running, step(state), state),
             state,
         )
 
     run = member
-    for name, has_axis in zip(names, reversed(mapped)):
+    for has_axis in reversed(mapped):
         in_axes = jax.tree.map(lambda has: 0 if has else None, has_axis)
-        run = jax.vmap(run, in_axes=(in_axes, 0), axis_name=name)
+        run = jax.vmap(run, in_axes=(in_axes, 0))
     return run(problem, state)
+
+
+def anywhere(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+    """Say whether any member of the batch has `flag`, so that a `cond` on it can skip its work."""
+    return _total_over_batch(flag.astype(jnp.int32)) > 0
+
+
+@custom_vmap
+def _total_over_batch(count: Array) -> Array:
+    """Like `psum`, which fails on a `vmap` axis inside `shard_map`."""
+    return count
+
+
+@_total_over_batch.def_vmap
+def _add_up(size: int, has_axis: Any, counts: Array) -> tuple[Array, bool]:
+    return _total_over_batch(jnp.sum(counts, dtype=counts.dtype)), False
 
 
 def _power_of_two(bound: float) -> int:

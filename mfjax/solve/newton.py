@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from mfjax.arrays import largest, or_nan, select
+from mfjax.arrays import largest, matmul, or_nan, select
 from mfjax.solve.implicit import Vector, default_tol
+from mfjax.solve.linear import inverse
 from mfjax.solve.loop import iterate
 
 MAX_STEPS = 300
@@ -35,7 +36,7 @@ def find_zero(function: Function, problem: Any, start: Vector) -> Vector:
         def step(old: _Search) -> _Search:
             point = old.point + old.step
             value = function(problem, point)
-            newton = -jnp.linalg.solve(jax.jacfwd(function, 1)(problem, point), value)
+            newton = _correction(function, problem, point, value)
             newton /= jnp.maximum(1, largest(newton) / LONGEST_STEP)
             error = jnp.linalg.norm(value)
             # One step past the tolerance takes Newton's method to rounding.
@@ -56,4 +57,8 @@ def find_zero(function: Function, problem: Any, start: Vector) -> Vector:
 def _find_zero_jvp(function: Function, primals: Any, tangents: Any) -> tuple[Vector, Vector]:
     problem, zero = primals[0], find_zero(function, *primals)
     _, push = jax.jvp(lambda problem: function(problem, zero), (problem,), (tangents[0],))
-    return zero, -jnp.linalg.solve(jax.jacfwd(function, 1)(problem, zero), push)
+    return zero, _correction(function, problem, zero, push)
+
+
+def _correction(function: Function, problem: Any, point: Vector, value: Vector) -> Vector:
+    return -matmul(inverse(jax.jacfwd(function, 1)(problem, point)), value)

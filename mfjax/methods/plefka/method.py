@@ -13,10 +13,13 @@ from mfjax.methods.mean_field import MeanField
 from mfjax.methods.plefka.equation import write_equation
 from mfjax.methods.plefka.series import HIGHEST_SPARSE_ORDER, dense_cost, pair_terms
 from mfjax.models.base import Model
+from mfjax.models.factor_graph import FactorGraph
 from mfjax.models.ising import Ising
+from mfjax.models.problem import Problem
 from mfjax.models.sparse_ising import SparseIsing
 from mfjax.models.spins import PairCouplings
-from mfjax.solve.implicit import Vector
+from mfjax.solve.descent import Landscape, sweep
+from mfjax.solve.implicit import Root, Stopping, Vector
 
 HIGHEST_ORDER = 9
 MOST_OPERATIONS = 2e12  # in one step on the CPU, where they take about twenty seconds
@@ -50,11 +53,19 @@ class Plefka(MeanField):
     def interaction(self, system: Any, mean: Vector) -> Float[Array, ""]:
         return sum(self.terms(system, mean), jnp.zeros_like(mean, shape=()))
 
+    def minimise(
+        self, landscape: Landscape, problem: Problem, start: Vector, stopping: Stopping
+    ) -> Root:
+        if self.order == 1 and isinstance(problem.model, FactorGraph):
+            wiring = problem.model.wiring
+            return sweep(landscape, wiring.colours[wiring.owner], problem, start, stopping)
+        return super().minimise(landscape, problem, start, stopping)
+
     def check(self, model: Model) -> None:
         if self.order > 2 and not isinstance(model, Ising | SparseIsing):
             raise ValueError(
                 f"{self} needs pairwise couplings among spins: on {type(model).__name__} the "
-                "expansion stops at order 2. Use Naive(), TAP() or Exact()."
+                "expansion stops at order 2. Use Naive(), TAP(), Bethe() or Exact()."
             )
         _check_order(self.order)
         most = MOST_OPERATIONS * (1 if jax.default_backend() == "cpu" else 100)

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mfjax.arrays import einsum, inner
+from mfjax.arrays import einsum, inner, matmul
 from mfjax.methods.plefka.contraction import Core, Matrix, Path, Vector, plan
 from mfjax.methods.plefka.vertices import vertex_polynomial
 from mfjax.models.ising import DenseCouplings
@@ -42,7 +42,8 @@ def pair_terms(couplings: Any, mean: Spins, order: int) -> list[Scalar]:
         if node.branches:
             *others, (link, branch) = node.branches
             rest = vector(node._replace(branches=tuple(others)))
-            return rest * couplings.multiply(matrix(link), vector(branch))
+            multiply = matmul if link.paths else couplings.multiply  # paths are not symmetric
+            return rest * multiply(matrix(link), vector(branch))
         if node.degrees == (1,):
             return mean
         coefficients = map(float, vertex_polynomial(node.degrees)[::-1])

@@ -1,0 +1,70 @@
+"""libDAI's factor graph files. Tables list their nonzero entries, first variable fastest."""
+
+import math
+import re
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from mfjax.errors import TooLargeError
+from mfjax.io.files import Words, check_potentials, read_text
+from mfjax.io.tables import MOST_AXES, Factor, line, potentials_of, with_logs, without_repeats
+from mfjax.models.base import Model
+
+MOST_ENTRIES = 2**26  # in all the tables, which a short file can declare without listing
+
+
+def read(path: Path) -> Model:
+    """Variables are numbered in the order of their labels."""
+    text = read_text(path)
+    title = re.match(r"\s*(?:[^\W\d].*\s*)*", text)
+    words = Words(text[title.end() :])  # type: ignore[index]
+    count = words.integer("the number of factors")
+    states: dict[int, int] = {}
+    factors, room = [], MOST_ENTRIES
+    for factor in range(count):
+        factors.append(_read_factor(words, f"factor {factor}", states, room))
+        room -= factors[-1][1].size
+    words.finish(f"factor {count - 1}")
+    number = {label: place for place, label in enumerate(sorted(states))}
+    renamed = [without_repeats([number[label] for label in s], table) for s, table in factors]
+    return with_logs([states[label] for label in number], renamed)
+
+
+def write(model: Model, file: IO[bytes]) -> None:
+    _, factors = potentials_of(model)
+    lines = [line(len(factors))]
+    for scope, table in factors:
+        entries = [line(*entry) for entry in enumerate(table.ravel("F").tolist()) if entry[1]]
+        lines += ["\n", line(len(scope)), line(*scope), line(*table.shape), line(len(entries))]
+        lines += entries
+    file.write("".join(lines).encode())
+
+
+def _read_factor(words: Words, what: str, states: dict[int, int], room: int) -> Factor:
+    arity = words.integer(what)
+    labels, shape = words.integers(arity, what), words.integers(arity, what)
+    if arity > MOST_AXES or math.prod(max(count, 1) for count in shape) > room:
+        raise TooLargeError(
+            f"{what} takes the tables past the limit of {MOST_ENTRIES:,} entries, or has over "
+            f"{MOST_AXES} variables. Check its numbers of states, or split it."
+        )
+    for label, count in zip(labels, shape):
+        if states.setdefault(label, count) != count:
+            raise ValueError(
+                f"{what} gives variable {label} {count} states, but an earlier one gave it "
+                f"{states[label]}. Make them agree."
+            )
+    numbers = words.numbers(2 * words.integer(what), what)
+    table = np.zeros(math.prod(shape))
+    for index in numbers[::2]:
+        if not (index.is_integer() and 0 <= index < table.size):
+            raise ValueError(
+                f"{what} lists the index {index:g}, which is out of range for its {table.size} "
+                "entries. Number them from 0, and check the count of entries."
+            )
+    if len(set(numbers[::2])) < len(numbers) // 2:
+        raise ValueError(f"{what} lists an index twice. Give each entry once.")
+    table[np.array(numbers[::2], int)] = check_potentials(numbers[1::2], what)
+    return labels, table.reshape(shape, order="F")

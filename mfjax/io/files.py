@@ -1,0 +1,125 @@
+"""Reading text within a limit, and writing without losing what was there."""
+
+import gzip
+import re
+import secrets
+import shutil
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from mfjax.errors import TooLargeError
+
+MOST_CHARACTERS = 2**28
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Put the file's name before the message of an error in it."""
+    try:
+        yield
+    except ValueError as error:
+        kind = TooLargeError if isinstance(error, TooLargeError) else ValueError
+        raise kind(f"{path}: {error}") from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write beside `path`, gzipped if it says so, and move into place only on success."""
+    target = path.resolve()
+    draft = target.with_name(f".{secrets.token_hex(8)}.part")
+    try:
+        with _opener(path)(draft, "xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
+            yield file
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_text(path: Path) -> str:
+    """Return the text without its comments."""
+    try:
+        with _opener(path)(path, "rt", encoding="utf-8-sig", errors="replace") as file:
+            text = file.read(MOST_CHARACTERS + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(f"it cannot be unpacked ({error}). Fetch or compress it again.") from None
+    if len(text) > MOST_CHARACTERS:
+        raise TooLargeError(
+            f"it holds over {MOST_CHARACTERS:,} characters, the limit for text. Use .npz."
+        )
+    if "\0" in text:
+        raise ValueError("it is not UTF-8 text. Save it as UTF-8, or name it .gz if it is gzipped.")
+    return re.sub(r"#.*|^[ \t]*[cC](?:[ \t].*)?$", "", text, flags=re.MULTILINE)
+
+
+class Words:
+    """Words taken in order, where each failure says what was being read."""
+
+    def __init__(self, text: str) -> None:
+        self._words, self._next = text.split(), 0
+
+    @property
+    def left(self) -> int:
+        return len(self._words) - self._next
+
+    def numbers(self, count: int, what: str) -> list[float]:
+        if count > self.left:
+            raise ValueError(
+                f"the file ends in {what}, which needs {count:,} numbers where {self.left:,} are "
+                "left. It is cut off, or a count before this is wrong: check it against its source."
+            )
+        words = self._words[self._next : self._next + count]
+        self._next += count
+        try:
+            return list(map(float, words))
+        except ValueError as error:
+            word = str(error).partition(": ")[2][:40]
+            raise ValueError(
+                f"{what} holds {word}, which is not a number. "
+                "Separate numbers by white space, and write decimals with a point."
+            ) from None
+
+    def integers(self, count: int, what: str) -> list[int]:
+        numbers = self.numbers(count, what)
+        for number in numbers:
+            if not (number.is_integer() and 0 <= number < 2**63):
+                raise ValueError(
+                    f"{what} holds {number:g} where a whole number from 0 up belongs. "
+                    "Check it, and the length of what comes before it."
+                )
+        return list(map(int, numbers))
+
+    def integer(self, what: str) -> int:
+        return self.integers(1, what)[0]
+
+    def potentials(self, count: int, what: str) -> np.ndarray:
+        return check_potentials(self.numbers(count, what), what)
+
+    def finish(self, what: str) -> None:
+        if self.left:
+            raise ValueError(
+                f"{self.left:,} more words follow {what}, where the file should end. "
+                "Check its length and the counts before it, or remove them."
+            )
+
+
+def check_potentials(numbers: list[float], what: str) -> np.ndarray:
+    for number in numbers:
+        if not 0 <= number < np.inf:
+            raise ValueError(
+                f"{what} holds {number:g}, but entries must be finite and not negative. "
+                "Write potentials or probabilities, not their logarithms."
+            )
+    return np.array(numbers)
+
+
+def _opener(path: Path) -> Any:
+    return gzip.open if path.suffix.lower() == ".gz" else open

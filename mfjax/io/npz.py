@@ -1,0 +1,106 @@
+"""Our own format: a NumPy archive of a model's arguments, with a version and no pickle."""
+
+import zipfile
+import zlib
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from mfjax.arrays import first_true
+from mfjax.models.base import Model
+from mfjax.models.factor_graph import FactorGraph, unstack
+from mfjax.models.higher_order_ising import HigherOrderIsing
+from mfjax.models.ising import Ising
+from mfjax.models.matchings import Matchings
+from mfjax.models.sparse_ising import SparseIsing
+from mfjax.solve.memory import require_memory
+
+FORMAT_VERSION = 1
+
+# The arguments that are stored as one array each.
+PLAIN: dict[type[Model], tuple[str, ...]] = {
+    Ising: ("h", "w", "offset"),
+    SparseIsing: ("h", "edges", "w", "offset"),
+    HigherOrderIsing: ("h", "offset"),
+    FactorGraph: ("cardinalities", "offset"),
+    Matchings: ("weights", "perfect", "offset"),
+}
+
+
+def write(model: Model, file: IO[bytes]) -> None:
+    kind = next(kind for kind in PLAIN if isinstance(model, kind))
+    arrays = {name: getattr(model, name) for name in PLAIN[kind]}
+    groups: Any = []
+    if isinstance(model, HigherOrderIsing):
+        groups = model.terms
+    elif isinstance(model, FactorGraph):
+        groups = zip(model.wiring.stacks, model.stacked_tables)
+        arrays["entries"] = model.wiring.entries
+    for place, (indices, values) in enumerate(groups):
+        arrays |= {f"indices_{place}": indices, f"values_{place}": values}
+    arrays = {name: np.asarray(array) for name, array in arrays.items()}
+    _check_finite(kind, arrays)
+    np.savez(file, format_version=FORMAT_VERSION, kind=kind.__name__, **arrays)
+
+
+def read(path: Path) -> Model:
+    arrays = _read_arrays(path)
+    if "format_version" not in arrays:
+        raise ValueError(
+            "it has no format_version, so mf.save did not write it. "
+            "Read it with np.load, build the model from its arrays, and save that."
+        )
+    if arrays["format_version"].tolist() != FORMAT_VERSION:
+        raise ValueError(
+            f"it has format version {arrays['format_version']}, and this mfjax reads version "
+            f"{FORMAT_VERSION}. Upgrade mfjax."
+        )
+    try:
+        kind = {kind.__name__: kind for kind in PLAIN}[str(arrays["kind"])]
+        _check_finite(kind, arrays)
+        return kind(**{name: arrays[name] for name in PLAIN[kind]}, **_lists(kind, arrays))
+    except (LookupError, TypeError) as error:
+        raise ValueError(
+            f"it is incomplete or damaged, at {error}. Save the model again."
+        ) from None
+
+
+def _lists(kind: type[Model], arrays: dict[str, np.ndarray]) -> dict[str, list]:
+    count = sum(name.startswith(("indices_", "values_")) for name in arrays)
+    groups = [(arrays[f"indices_{k}"], arrays[f"values_{k}"]) for k in range((count + 1) // 2)]
+    if kind is FactorGraph:
+        return {"factors": unstack(groups, arrays["entries"])}
+    return {"terms": groups} if kind is HigherOrderIsing else {}
+
+
+def _read_arrays(path: Path) -> dict[str, np.ndarray]:
+    with path.open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                size = sum(member.file_size for member in archive.infolist())
+        except zipfile.BadZipFile:
+            raise ValueError(
+                "it is not a whole .npz archive: it is cut off, or in another format. "
+                "Copy or save it again."
+            ) from None
+        require_memory(3 * size, "Reading it", "Save the batch in parts.")
+        try:
+            file.seek(0)
+            return {k: np.asarray(v) for k, v in np.load(file, allow_pickle=False).items()}
+        except (zipfile.BadZipFile, zlib.error, EOFError, MemoryError, ValueError) as error:
+            raise ValueError(
+                f"its arrays cannot be read ({error}). Save it with mf.save."
+            ) from None
+
+
+def _check_finite(kind: type[Model], arrays: dict[str, np.ndarray]) -> None:
+    for name, array in arrays.items():
+        if array.dtype.kind == "f":
+            wrong = ~np.isfinite(array) & ~((array == -np.inf) & (kind is FactorGraph))
+            if wrong.any():
+                place = first_true(wrong)
+                raise ValueError(
+                    f"{name}{list(place)} is {array[place]}, but parameters must be finite. "
+                    "Replace it; to fix a variable's state, use evidence."
+                )

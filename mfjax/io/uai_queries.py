@@ -1,0 +1,105 @@
+"""The UAI competition's evidence files, and its PR and MAR answers."""
+
+import math
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Float
+
+from mfjax.io.files import Words, naming, read_text
+from mfjax.io.tables import line
+from mfjax.methods.base import Result
+from mfjax.models.base import Model
+from mfjax.solve.memory import require_memory
+
+Sample = list[tuple[int, int]]
+
+
+def load_evidence(path: str | PathLike, model: Model) -> Float[np.ndarray, "*samples n"]:
+    """Read a UAI evidence file into the model's coding, with NaN where nothing is observed.
+
+    One sample gives the shape (N,), and several give (samples, N).
+    """
+    with naming(Path(path)):
+        samples = _samples(read_text(Path(path)))
+        require_memory(
+            8 * len(samples) * model.size,
+            f"Evidence of {len(samples):,} samples",
+            "Split the file.",
+        )
+        states = np.full((len(samples), model.size), np.nan)
+        for row, sample in zip(states, samples):
+            for variable, state in sample:
+                _observe(row, variable, state, model.state_counts)
+    low, high = model.CODING or (0, 1)
+    return low + (high - low) * (states[0] if len(states) == 1 else states)
+
+
+def format_pr(result: Result) -> str:
+    """Write log10 Z, one line for each sample."""
+    return _answer("PR", [line(value / math.log(10)) for value in np.ravel(result.log_z).tolist()])
+
+
+def format_mar(result: Result, model: Model) -> str:
+    counts = model.state_counts.tolist()
+    members = np.reshape(result.marginals, (-1, *result.marginals.shape[-2:])).tolist()
+    lines = [
+        line(model.size, *(number for k, row in zip(counts, member) for number in (k, *row[:k])))
+        for member in members
+    ]
+    return _answer("MAR", lines)
+
+
+def _answer(task: str, lines: list[str]) -> str:
+    return line(task) + (line(len(lines)) if len(lines) > 1 else "") + "".join(lines)
+
+
+def _samples(text: str) -> list[Sample]:
+    """The first number counts either observations or samples; the length and the lines tell."""
+    words = Words(text)
+    count = words.integer("the first count") if words.left else 0
+    if count == 0:
+        return [[]]
+    rows = [row.split() for row in text.splitlines() if row.strip()]
+    one_sample_a_line = len(rows) == count + 1 and all(
+        row[0].isdecimal() and len(row) == 1 + 2 * int(row[0]) for row in rows[1:]
+    )
+    if words.left == 2 * count and not one_sample_a_line:
+        return [_pairs(words, count, "the evidence")]
+    samples = []
+    try:
+        for sample in range(count):
+            what = f"sample {sample}"
+            samples.append(_pairs(words, words.integer(what), what))
+        words.finish("the last sample")
+    except ValueError as error:
+        raise ValueError(
+            f"it starts with {count}, but does not hold that many pairs of a variable and its "
+            f"state. Read as that many samples instead, {error}"
+        ) from None
+    return samples
+
+
+def _pairs(words: Words, count: int, what: str) -> Sample:
+    numbers = words.integers(2 * count, what)
+    return list(zip(numbers[::2], numbers[1::2]))
+
+
+def _observe(row: np.ndarray, variable: int, state: int, counts: np.ndarray) -> None:
+    if variable >= len(row):
+        raise ValueError(
+            f"variable {variable} is out of range: the model's are 0 to {len(row) - 1}. "
+            "Check that the evidence belongs to this model."
+        )
+    if state >= counts[variable]:
+        raise ValueError(
+            f"state {state} is out of range for variable {variable}. "
+            f"Number its states from 0 to {counts[variable] - 1}."
+        )
+    if not np.isnan(row[variable]) and row[variable] != state:
+        raise ValueError(
+            f"it contradicts itself: variable {variable} is both {row[variable]:g} and {state}. "
+            "Remove one of them."
+        )
+    row[variable] = state

@@ -1,0 +1,1 @@
+"""Belief propagation: the Bethe approximation and its tree-reweighted form."""

@@ -1,0 +1,106 @@
+"""The Bethe and tree-reweighted approximations, whose state is their messages."""
+
+from functools import partial
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mfjax.arrays import finite_part
+from mfjax.methods.base import Method, Result, Start
+from mfjax.methods.bethe.factors import FactorNetwork
+from mfjax.methods.bethe.matchings import MatchingNetwork
+from mfjax.methods.bethe.pairs import PairNetwork
+from mfjax.models.base import Model
+from mfjax.models.factors import FactorSystem
+from mfjax.models.higher_order_ising import HigherOrderIsing
+from mfjax.models.matchings import MatchingSystem
+from mfjax.models.problem import Problem
+from mfjax.models.spins import SpinSystem
+from mfjax.solve import implicit
+from mfjax.solve.implicit import Root, Stopping, Vector
+from mfjax.solve.linear import conjugate_residuals
+from mfjax.solve.propagation import propagate, window
+
+NETWORKS = {SpinSystem: PairNetwork, FactorSystem: FactorNetwork, MatchingSystem: MatchingNetwork}
+
+
+class Bethe(Method):
+    """Loopy belief propagation and the Bethe estimate of ln Z. Exact on trees."""
+
+    MAX_STEPS = 10_000
+    REWEIGHTED: ClassVar[bool] = False
+
+    def network(self, problem: Problem) -> Any:
+        model = problem.model
+        system = (
+            model.factor_system(problem)
+            if isinstance(model, HigherOrderIsing)
+            else problem.system()
+        )
+        return NETWORKS[type(system)](system, self.REWEIGHTED)
+
+    def workspace(self, model: Model) -> int:
+        messages = model.message_count()
+        entries = (8 + 2 * window(messages)) * messages + model.interaction_entries(2)
+        return super().workspace(model) + entries * model.dtype.itemsize
+
+    def solve(self, problem: Problem, init: Start | None, stopping: Stopping) -> Result:
+        network = self.network(problem)
+        start = network.silence()
+        if init is not None and init.messages is not None and init.messages.shape == start.shape:
+            start = finite_part(init.messages)  # what was certain there need not be here
+        elif init is not None:
+            start = network.messages_for(init.marginals)
+        messages, *rest = implicit.solve(self, stopping, problem, jax.lax.stop_gradient(start))
+
+        network = self.network(problem.without_nan())
+        field = network.field(messages)
+        mean, marginals = network.expectation(field), network.marginals(field)
+        return Result(mean, marginals, *rest, self, network.factor_marginals(messages), messages)
+
+    # The equation, as the implicit rule sees it.
+
+    def find_root(self, problem: Problem, start: Vector, stopping: Stopping) -> Root:
+        root = propagate(self.network, problem, start, stopping)
+        log_z = jnp.where(problem.has_nan(), jnp.nan, self.log_z(problem, root.state))
+        residual = jnp.where(log_z == -jnp.inf, 0, root.residual)
+        converged = root.converged & jnp.isfinite(log_z)
+        return root._replace(log_z=log_z, converged=converged, residual=residual)
+
+    def update(self, problem: Problem, state: Vector) -> Vector:
+        network = self.network(problem)
+        return finite_part(network.send(state, network.field(state)))
+
+    def log_z(self, problem: Problem, state: Vector) -> Float[Array, ""]:
+        return self.network(problem).log_z(state)
+
+    def solve_linear(
+        self, problem: Problem, state: Vector, target: Vector, tol: float, transposed: bool
+    ) -> Vector:
+        def jacobian(point: tuple[Problem, Vector]) -> Any:
+            update = partial(self.update, point[0])
+            if not transposed:
+                return jax.linearize(update, point[1])[1]
+            pull_back = jax.vjp(update, point[1])[1]
+            return lambda cotangent: pull_back(cotangent)[0]
+
+        return conjugate_residuals(jacobian, (problem, state), target, tol)
+
+
+class TreeReweighted(Bethe):
+    """Tree-reweighted propagation on pairwise models. Once converged, its ln Z is an upper bound."""
+
+    REWEIGHTED = True
+
+    @property
+    def name(self) -> str:
+        return "trw"
+
+    def check(self, model: Model) -> None:
+        if (arity := model.arity) > 2:
+            raise ValueError(
+                f"{self} needs a pairwise model, but this one joins {arity} variables at once. "
+                "Use Bethe(), or Naive() for a lower bound."
+            )

@@ -1,0 +1,94 @@
+"""Messages among spins with pairwise couplings: one cavity field for each directed edge."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mfjax.arrays import finite_part
+from mfjax.models.spins import Scalar, Spins, SpinSystem
+from mfjax.solve.implicit import Vector
+from mfjax.solve.search import distance
+
+
+class PairNetwork:
+    def __init__(self, system: SpinSystem, reweighted: bool) -> None:
+        self.system, self.graph = system, system.couplings
+        self.h, self.offset, w = system.h, system.offset, self.graph.entries
+        if system.evidence is not None:
+            # An observed spin becomes a field on its neighbours, and loses its edges.
+            seen = system.where_free(jnp.zeros_like(system.h), system.evidence)
+            pull = self.graph.multiply(w, seen)
+            self.h = system.where_free(system.h + pull)
+            self.offset += jnp.sum(seen * (system.h + pull / 2))
+            free = self.graph.spread(system.free)
+            w = jnp.where(free & self.graph.reverse(free), w, 0)
+        self.chances = self.graph.tree_chances() if reweighted else 1
+        self.w = w / self.chances
+
+    def silence(self) -> Vector:
+        return jnp.zeros_like(self.w).ravel()
+
+    def field(self, messages: Vector) -> Spins:
+        return self.h + self.graph.collect(self.chances * messages.reshape(self.w.shape))
+
+    def messages_for(self, marginals: Float[Array, "n 2"]) -> Vector:
+        return self.send(self.silence(), finite_part(self.system.field_of(marginals)))
+
+    def send(self, messages: Vector, field: Spins) -> Vector:
+        """Return atanh(tanh w tanh cavity), in a form that keeps its digits when both saturate."""
+        cavity = self.graph.reverse(self._cavities(field, messages))
+        along, against = cavity + self.w, cavity - self.w
+        leading = jnp.where((along >= 0) == (against >= 0), self.w, cavity)
+        ratio = (1 + jnp.exp(-2 * jnp.abs(along))) / (1 + jnp.exp(-2 * jnp.abs(against)))
+        return (jnp.where(along >= 0, leading, -leading) + jnp.log(ratio) / 2).ravel()
+
+    def residual(self, field: Spins, old: Vector, new: Vector) -> Scalar:
+        # Many small changes can add up at a busy spin.
+        return jnp.maximum(distance(new - old, old), distance(self.field(new) - field, field))
+
+    def stiffness(self) -> Spins:
+        return self.graph.collect(self.chances * jnp.abs(jnp.tanh(self.w)))
+
+    def importance(self, field: Spins) -> Vector:
+        return jnp.ones_like(field, shape=self.w.size + len(field))
+
+    def log_z(self, messages: Vector) -> Scalar:
+        field = self.field(messages)
+        cavity = self._cavities(field, messages)
+        sent = self.send(messages, field).reshape(cavity.shape)
+        other, own = self.graph.reverse(cavity), self.graph.spread(field)
+        # An edge adds ln(Z_ij / Z_i Z_j), shared between its ends. Summing out the other spin
+        # splits Z_ij into what it sends and a scale. Where there is no edge, this adds up to 0.
+        scale = (_log_2cosh(other + self.w) + _log_2cosh(other - self.w)) / 2
+        ends = (scale + _log_2cosh(cavity + sent)) / 2 - _log_2cosh(own)
+        edges = self.graph.collect(self.chances * ends)
+        return jnp.sum(self.system.where_free(_log_2cosh(field)) + edges) + self.offset
+
+    def marginals(self, field: Spins) -> Float[Array, "n 2"]:
+        return self.system.marginals(field)
+
+    def expectation(self, field: Spins) -> Spins:
+        return self.system.expectation(field)
+
+    def factor_marginals(self, messages: Vector) -> Float[Array, "... 2 2"]:
+        graph, system = self.graph, self.system
+        field = self.field(messages)
+        if system.evidence is not None:
+            field = system.where_free(field, jnp.where(system.evidence > 0, jnp.inf, -jnp.inf))
+        cavity = self._cavities(field, messages)
+        w, second = graph.by_pair(self.w), graph.by_pair(graph.reverse(cavity))
+        first = graph.by_pair(graph.spread(field))
+        # P(a, b) = P(a) P(b | a), in which no large number is added to a small one.
+        cells = [
+            jax.nn.sigmoid(2 * a * first) * jax.nn.sigmoid(2 * b * (second + a * w))
+            for a in (-1, 1)
+            for b in (-1, 1)
+        ]
+        return jnp.stack(cells, axis=-1).reshape(*w.shape, 2, 2)
+
+    def _cavities(self, field: Spins, messages: Vector) -> Array:
+        return self.graph.spread(field) - messages.reshape(self.w.shape)
+
+
+def _log_2cosh(field: Array) -> Array:
+    return jnp.abs(field) + jnp.log(1 + jnp.exp(-2 * jnp.abs(field)))

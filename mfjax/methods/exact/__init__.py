@@ -1,0 +1,1 @@
+"""Exact inference, the reference that approximations are measured against."""

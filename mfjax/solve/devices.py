@@ -1,0 +1,42 @@
+"""Solve a batch that spans devices where it lies, with no traffic inside the loop."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array, PyTree
+
+from mfjax.solve.batch import batch_shape
+
+
+def on_each_device(function: Callable[[Any], Any], tree: PyTree[Array], ranks: PyTree[int]) -> Any:
+    """Apply a function of a batch to each device's share of the first batch axis."""
+    shardings = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves(tree)]
+    mesh = next((sharding.mesh for sharding in shardings if sharding.mesh.size > 1), None)
+    if mesh is None or mesh.manual_axes:
+        return function(tree)
+
+    shape = batch_shape(tree, ranks)
+
+    def has_first_axis(leaf: Array, rank: int) -> bool:
+        return bool(shape) and leaf.ndim - rank == len(shape) and len(leaf) == shape[0]
+
+    owners = jax.tree.map(has_first_axis, tree, ranks)
+    # An explicit mesh shows how the batch is split. On another it is spread as far as it divides.
+    shown = [s.spec[0] for s, owns in zip(shardings, jax.tree.leaves(owners)) if owns]
+    axes = next(filter(None, shown), ())
+    if shape and not mesh.explicit_axes:
+        for name, size in mesh.shape.items():
+            if shape[0] % (size * math.prod(mesh.shape[axis] for axis in axes)) == 0:
+                axes += (name,)
+    if not axes and not mesh.explicit_axes:
+        return function(tree)
+
+    split = PartitionSpec(axes) if axes else PartitionSpec()
+    specs = jax.tree.map(lambda owns: split if owns else PartitionSpec(), owners)
+    if mesh.are_all_axes_explicit:
+        tree = jax.sharding.reshard(tree, jax.tree.map(lambda s: NamedSharding(mesh, s), specs))
+    local = jax.shard_map(function, mesh=mesh, in_specs=(specs,), out_specs=split, check_vma=False)
+    return local(tree)

@@ -1,0 +1,108 @@
+"""What every scheme for a fixed point shares: when to stop, and the test of stability.
+
+Symmetry can lead a scheme to a saddle, like m = 0 in a ferromagnet. So each search is nudged once,
+when it is about as far from its goal as the nudge is long and the detour is nearly free.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from mfjax.arrays import finite_part, largest, select
+from mfjax.solve.implicit import Root, Stopping, Vector
+from mfjax.solve.loop import iterate
+
+NUDGE = 1e-2
+RECOVERY_STEPS = 20  # a nudge is put off when fewer than these are left to recover from it
+TRIAL_STEPS = 500  # granted on top, to test a start that already solves the equation
+
+
+class Turn(NamedTuple):
+    """What a scheme is told at each step."""
+
+    steps: Int[Array, ""]  # taken so far; at -1, the scheme only evaluates its start
+    nudge_now: Bool[Array, ""]
+    lean: Float[Array, ""]  # the sign to give to fields that have none
+
+    @property
+    def first(self) -> Bool[Array, ""]:
+        return self.steps < 0
+
+    def nudge(self, field: Vector) -> Vector:
+        """Push each field outwards by an irregular amount, which never overrules a weak field."""
+        lengths = NUDGE * np.random.default_rng(0).uniform(0.1, 1.5, field.shape).astype(
+            field.dtype
+        )
+        inwards = jnp.where(field == 0, self.lean, field) < 0
+        return jnp.where(self.nudge_now, jnp.where(inwards, -lengths, lengths), 0)
+
+
+# A scheme's memory: a named tuple with at least `field`, `state`, `log_z` and `residual`.
+# It gives up by a residual that is not finite, or by a flag `stuck`.
+Walk = Any
+Scheme = Callable[[Any], Callable[[Walk, Turn], Walk]]
+
+
+class _Search(NamedTuple):
+    walk: Walk
+    turn: Turn
+    nudged: Bool[Array, ""]
+    first_log_z: Float[Array, ""]
+    first_residual: Float[Array, ""]
+    max_steps: Int[Array, ""]
+    running: Bool[Array, ""]
+
+
+def distance(change: Vector, field: Vector) -> Float[Array, ""]:
+    """Measure a change of fields: absolute for weak ones, relative for strong ones.
+
+    This bounds the change of the means, and also keeps tiny probabilities accurate.
+    """
+    return largest(change / jnp.maximum(1, jnp.abs(field)))
+
+
+def search(scheme: Scheme, problem: Any, start: Walk, stopping: Stopping) -> Root:
+    """Run the step that `scheme(problem)` returns, until the residual is small at a stable point."""
+
+    tol = stopping.tol  # not `stopping`, whose `max_steps` may be traced
+
+    def stepper(problem: Any) -> Callable[[_Search], _Search]:
+        advance = scheme(problem)
+
+        def step(old: _Search) -> _Search:
+            walk, first, steps = advance(old.walk, old.turn), old.turn.first, old.turn.steps + 1
+            solved = walk.residual <= tol
+            first_residual = jnp.where(first, walk.residual, old.first_residual)
+            limit = old.max_steps + jnp.where(first_residual <= tol, TRIAL_STEPS, 0)
+            closing_in = ~first & (walk.residual < jnp.minimum(NUDGE, old.walk.residual))
+            nudged = old.nudged | old.turn.nudge_now
+            nudge_now = ~nudged & (solved | closing_in & (steps + RECOVERY_STEPS <= limit))
+            stuck = ~jnp.isfinite(walk.residual) | getattr(walk, "stuck", False)
+            return _Search(
+                walk=walk,
+                turn=Turn(steps, nudge_now, old.turn.lean),
+                nudged=nudged,
+                first_log_z=jnp.where(first, walk.log_z, old.first_log_z),
+                first_residual=first_residual,
+                max_steps=old.max_steps,
+                running=~(solved & nudged | stuck) & (steps < limit),
+            )
+
+        return step
+
+    no, origin = jnp.bool_(False), finite_part(start.field)
+    turn = Turn(jnp.int32(-1), no, jnp.sum(origin))
+    first = _Search(
+        start, turn, no, start.log_z, start.residual, jnp.int32(stopping.max_steps), ~no
+    )
+    final = iterate(stepper, problem, first)
+    walk, steps = final.walk, final.turn.steps
+
+    converged = (walk.residual <= stopping.tol) & final.nudged & (steps <= stopping.max_steps)
+    found = Root(walk.state, walk.log_z, converged, steps, walk.residual)
+    kept = Root(start.state, final.first_log_z, ~no, 0 * steps, final.first_residual)
+    came_back = distance(finite_part(walk.field) - origin, origin) <= 3 * NUDGE
+    return select((final.first_residual <= stopping.tol) & came_back, kept, found)

@@ -1,0 +1,100 @@
+"""Brute force in NumPy. Nothing here imports mfjax."""
+
+import itertools
+
+import numpy as np
+
+
+def glass(n, beta, batch=(), seed=0, field=0.3, dtype=np.float64):
+    rng = np.random.default_rng(seed)
+    w = np.triu(rng.normal(0, beta / np.sqrt(n), (*batch, n, n)), 1)
+    return rng.normal(0, field, (*batch, n)).astype(dtype), (w + w.mT).astype(dtype)
+
+
+def grid_edges(rows, columns):
+    index = np.arange(rows * columns).reshape(rows, columns)
+    across = np.stack([index[:, :-1].ravel(), index[:, 1:].ravel()], axis=1)
+    return np.concatenate([across, np.stack([index[:-1].ravel(), index[1:].ravel()], axis=1)])
+
+
+def dense(n, edges, values):
+    w = np.zeros((n, n))
+    w[tuple(np.transpose(edges))] = values
+    return w + w.T
+
+
+def all_spins(n):
+    return np.array(list(itertools.product([-1.0, 1.0], repeat=n)))
+
+
+def pair_energy(w):
+    spins = all_spins(len(w))
+    return 0.5 * np.sum(spins @ w * spins, axis=1)
+
+
+def set_energy(n, terms):
+    spins = all_spins(n)
+    return sum(spins[:, np.asarray(sets)].prod(axis=2) @ weights for sets, weights in terms)
+
+
+class Enumerated:
+    """The distribution with fields h, whose interactions have `energy` in each state."""
+
+    def __init__(self, h, energy, evidence=None):
+        self.spins = all_spins(len(h))
+        weight = np.exp(self.spins @ h + energy)
+        if evidence is not None:
+            weight = weight * ~(self.spins == -np.asarray(evidence)).any(axis=1)
+        self.log_z, self.p = np.log(weight.sum()), weight / weight.sum()
+        self.mean = self.p @ self.spins
+        self.centred = self.spins - self.mean
+        self.covariance = self.centred.T * self.p @ self.centred
+
+    def third_cumulant(self):
+        return np.einsum("s,si,sj,sk->ijk", self.p, *[self.centred] * 3)
+
+
+def ising(h, w, evidence=None):
+    return Enumerated(h, pair_energy(w), evidence)
+
+
+def taylor_terms(mean, energy, order, radius=0.3, points=48):
+    """The coefficients of -φ(mean; α energy), by a Fourier transform over complex α."""
+    values = []
+    for alpha in radius * np.exp(2j * np.pi * np.arange(points) / points):
+        h = np.arctanh(mean).astype(complex)
+        for _ in range(30):
+            exact = Enumerated(h, alpha * energy)
+            h = h - np.linalg.solve(exact.covariance, exact.mean - mean)
+        values.append(exact.log_z - h @ mean)
+    return (np.fft.fft(values).real / points / radius ** np.arange(points))[: order + 1]
+
+
+def naive_map(h, w, m):
+    return np.tanh(h + np.einsum("...ij,...j->...i", w, m))
+
+
+def tap_map(h, w, m):
+    return naive_map(h - m * np.einsum("...ij,...j->...i", w**2, 1 - m**2), w, m)
+
+
+def stability(w, m, order):
+    """The least eigenvalue of the naive or TAP Hessian, scaled to stay finite."""
+    v, eye = 1 - m**2, np.eye(m.shape[-1])
+    a = w.copy()
+    if order == 2:
+        a += 2 * w**2 * m[..., None] * m[..., None, :] - eye * (w**2 @ v[..., None])
+    return np.linalg.eigvalsh(eye - np.sqrt(v[..., None] * v[..., None, :]) * a)[..., 0]
+
+
+def ising_propagation(h, w, sweeps=500):
+    """Means by damped belief propagation."""
+    message = np.zeros_like(w)
+    for _ in range(sweeps):
+        cavity = (h + message.sum(axis=0))[:, None] - message.T
+        message += 0.5 * (np.arctanh(np.tanh(w) * np.tanh(cavity)) - message)
+    return np.tanh(h + message.sum(axis=0))
+
+
+def slope(function, point, direction, step=1e-5):
+    return (function(point + step * direction) - function(point - step * direction)) / (2 * step)
