@@ -1,5 +1,6 @@
 """Small array helpers that every layer shares."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -25,9 +26,9 @@ def matmul(left: ArrayLike, right: ArrayLike) -> Float[Array, "..."]:
     return jax.lax.platform_dependent(left, right, cpu=jnp.matmul, default=exact)
 
 
-def inner(left: Float[Array, " n"], right: Float[Array, " n"]) -> Float[Array, ""]:
+def inner(left: Float[Array, " *n"], right: Float[Array, " *n"]) -> Float[Array, ""]:
     # On the CPU a short product is the cheaper kernel, and a long sum the more accurate one.
-    return matmul(left, right) if len(left) <= 1024 else jnp.sum(left * right)
+    return matmul(left, right) if left.ndim == 1 and left.size <= 1024 else jnp.sum(left * right)
 
 
 def largest(values: Float[Array, "..."]) -> Float[Array, ""]:
@@ -53,10 +54,46 @@ def safe_log(values: Float[Array, "..."]) -> Float[Array, "..."]:
     return jnp.where(values == 0, -jnp.inf, jnp.log(jnp.where(values == 0, 1, values)))
 
 
-def log_sum_exp(values: Float[Array, "..."], axis: Any = None) -> Float[Array, "..."]:
-    """Like `logsumexp`, but with derivatives 0, not NaN, where all the values are -inf."""
-    peak = finite_part(jax.lax.stop_gradient(values).max(axis, keepdims=True))
-    return safe_log(jnp.exp(values - peak).sum(axis)) + peak.squeeze(axis)
+def sum_rows(values: Array) -> Array:
+    return _fold(jnp.add, jnp.sum, values)
+
+
+def max_rows(values: Array) -> Array:
+    return _fold(jnp.maximum, jnp.max, values)
+
+
+def _fold(combine: Callable, reduce: Callable, values: Array) -> Array:
+    """Reduce the first axis; a short one by halving it, which vectorises where `reduce` won't."""
+    if len(values) > 32 or values.size > 2048 * len(values) > 2048 * 8:
+        return reduce(values, axis=0)
+    if len(values) == 1:
+        return values[0]
+    half = len(values) // 2
+    folded = _fold(combine, reduce, combine(values[:half], values[half : 2 * half]))
+    return combine(folded, values[-1]) if len(values) % 2 else folded
+
+
+def log_sum_exp(values: Float[Array, "rows ..."]) -> Float[Array, "..."]:
+    """Reduce the first axis, with derivatives 0, not NaN, where all the values are -inf."""
+    peak = finite_part(max_rows(jax.lax.stop_gradient(values)))
+    return safe_log(sum_rows(jnp.exp(values - peak))) + peak
+
+
+@jax.custom_jvp
+def stored(values: Array) -> Array:
+    """Make the CPU compute `values` in a pass of their own.
+
+    It does not vectorise arithmetic that it has fused with a gather, a join or a reshape, and
+    before JAX 0.12 only a branch keeps them apart.
+    """
+
+    def apart(values: Array) -> Array:
+        return jax.lax.cond(jax.lax.optimization_barrier(True), lambda x: x, jnp.zeros_like, values)
+
+    return jax.lax.platform_dependent(values, cpu=apart, default=lambda x: x)
+
+
+stored.defjvp(lambda primals, tangents: (stored(*primals), tangents[0]))
 
 
 def take(values: Array, indices: ArrayLike) -> Array:

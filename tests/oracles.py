@@ -98,3 +98,60 @@ def ising_propagation(h, w, sweeps=500):
 
 def slope(function, point, direction, step=1e-5):
     return (function(point + step * direction) - function(point - step * direction)) / (2 * step)
+
+
+def random_factors(cardinalities, scopes, strength=1.0, zeros=0.0, seed=0):
+    """Log-tables, in which state 0 of every variable at once is always possible."""
+    rng, factors = np.random.default_rng(seed), []
+    for scope in scopes:
+        table = np.array(rng.normal(0, strength, [cardinalities[v] for v in scope]))
+        table.flat[1:] = np.where(rng.random(table.size - 1) < zeros, -np.inf, table.flat[1:])
+        factors.append((scope, table))
+    return factors
+
+
+class Joint:
+    """The whole table of a factor graph."""
+
+    def __init__(self, cardinalities, factors, evidence=None):
+        self.states = np.indices(cardinalities)
+        self.energy = sum(np.asarray(t)[tuple(self.states[list(s)])] for s, t in factors)
+        self.energy = np.broadcast_to(self.energy, cardinalities).copy()
+        for variable, state in enumerate([] if evidence is None else evidence):
+            if not np.isnan(state):
+                self.energy[self.states[variable] != state] = -np.inf
+        weight = np.exp(self.energy - self.energy.max())
+        self.log_z, self.p = self.energy.max() + np.log(weight.sum()), weight / weight.sum()
+        self.indicators = self.states.reshape(len(cardinalities), -1, 1) == np.arange(
+            max(cardinalities)
+        )
+        self.marginals = np.einsum("s,isk->ik", self.p.ravel(), self.indicators)
+
+    def marginal(self, scope):
+        return np.einsum(self.p, range(self.p.ndim), list(scope))
+
+    def covariance(self):
+        centred = self.indicators - self.marginals[:, None]
+        return np.einsum("s,isa,jsb->ijab", self.p.ravel(), centred, centred)
+
+    def second_order_value(self, q):
+        """Entropy + T_1 + T_2 at the factorised q, with the additive fit by least squares."""
+        weight = np.prod([q[i][states.ravel()] for i, states in enumerate(self.states)], axis=0)
+        energy, root = self.energy.ravel(), np.sqrt(weight)
+        features = np.hstack(self.indicators) * root[:, None]
+        left = root * energy - features @ np.linalg.lstsq(features, root * energy)[0]
+        return weight @ (energy - np.log(weight)) + left @ left / 2
+
+
+def matchings(weights, perfect):
+    """Return Z and the probability of each edge."""
+    rows, columns = weights.shape
+    total, edges = 0.0, np.zeros(weights.shape)
+    for choice in itertools.product(range(-1, columns), repeat=rows):
+        pairs = [(row, column) for row, column in enumerate(choice) if column >= 0]
+        if len({c for _, c in pairs}) == len(pairs) >= perfect * min(rows, columns):
+            weight = np.prod([weights[pair] for pair in pairs])
+            total += weight
+            for pair in pairs:
+                edges[pair] += weight
+    return total, edges / total

@@ -13,10 +13,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from mfjax.arrays import select, take
+from mfjax.arrays import max_rows, select, sum_rows, take
 from mfjax.methods.base import Start
 from mfjax.methods.bethe.method import Bethe
-from mfjax.models.factors import FactorSystem, Side, States, Table, along, other_axes
+from mfjax.models.factors import FactorSystem, States
 from mfjax.models.problem import Problem
 from mfjax.solve.implicit import Stopping
 from mfjax.solve.loop import anywhere, iterate
@@ -48,7 +48,7 @@ def find_support(problem: Problem, init: Start | None) -> Support:
     problem, init = lax.stop_gradient((problem, init))
     system = problem.system()
     alive = _is_alive(system, system.allowed) & (system.offset != -jnp.inf)
-    has_zeros = jnp.array([(table == -jnp.inf).any() for table in system.couplings.tables]).any()
+    has_zeros = system.couplings.has_zeros()
     whole = Support(system.allowed, alive, ~alive)
 
     def look() -> Support:
@@ -65,24 +65,29 @@ def find_support(problem: Problem, init: Start | None) -> Support:
     return lax.cond(anywhere(has_zeros), look, lambda: whole)
 
 
-def _meets(system: FactorSystem, box: Box, zero: bool) -> Bool[Array, " ends"]:
-    """Say whether each state meets a zero (or else a nonzero) entry, the others being in `box`."""
+def _checker(system: FactorSystem, zero: bool) -> Callable[[Box], Box]:
+    """Return a test of each state, with the other variables of its factors in a box.
 
-    def send(table: Table, sides: list[Side], axis: int) -> Side:
-        entries, others = (table == -jnp.inf) == zero, other_axes(axis, len(sides))
-        for other in others:
-            entries &= along(sides[other], other, len(sides))
-        return entries.any(others)
+    It marks those that meet a zero, or else those that in some factor meet nothing but zeros.
+    """
+    ports = system.wiring.ports
 
-    return system.couplings.to_ends(send, take(box, system.wiring.ends))
+    def as_log(mask: Array) -> Array:
+        return jnp.where(mask, jnp.zeros_like(system.offset), -jnp.inf)
 
+    tables = ports.arrange(
+        [as_log((table == -jnp.inf) == zero) for table in system.couplings.tables]
+    )
 
-def _in_any_factor(system: FactorSystem, ends: Bool[Array, " ends"]) -> Box:
-    return system.couplings.collect(ends.astype(jnp.int32)) > 0
+    def check(box: Box) -> Box:
+        meets = ports.send(tables, as_log(take(box, ports.states)), max_rows) == 0
+        return system.couplings.collect((meets == zero).astype(jnp.int32)) > 0
+
+    return check
 
 
 def _is_alive(system: FactorSystem, box: Box) -> Bool[Array, ""]:
-    return system.per_variable(jnp.any, box).all()
+    return system.per_variable(max_rows, box).all()
 
 
 def _shrink(problem: Problem, start: Box, guide: States) -> tuple[Box, Bool[Array, ""]]:
@@ -91,17 +96,18 @@ def _shrink(problem: Problem, start: Box, guide: States) -> tuple[Box, Bool[Arra
         noise = np.random.default_rng(0).random(len(guide)).astype(guide.dtype)
         order = jnp.argsort(-(guide + 1e-3 * noise))
         place = jnp.argsort(order)
+        unsupported, meets_zero = _checker(system, zero=False), _checker(system, zero=True)
 
         def choose(old: _Search, conflicts: Box) -> _Search:
             # Each fresh attempt trusts the guide less.
             jitter = (noise * (1 + 997 * old.attempt)) % 1 * (1e-3 + 0.05 * old.attempt)
             score = jnp.where(old.box, guide + jitter.astype(guide.dtype), -1)
-            undecided = system.per_variable(jnp.sum, old.box) > 1
-            best = undecided & system.per_variable(jnp.any, conflicts)
-            best &= score == system.per_variable(jnp.max, score)
+            undecided = system.per_variable(sum_rows, old.box.astype(jnp.int32)) > 1
+            best = undecided & system.per_variable(max_rows, conflicts)
+            best &= score == system.per_variable(max_rows, score)
             stride = jnp.clip(2 * old.stride, 1, jnp.sum(best, dtype=jnp.int32))
             choice = best & (take(jnp.cumsum(take(best, order)), place) <= stride)
-            box = jnp.where(system.per_variable(jnp.any, choice), choice, old.box)
+            box = jnp.where(system.per_variable(max_rows, choice), choice, old.box)
             return old._replace(box=box, before=old.box, choice=choice, stride=stride)
 
         def retreat(old: _Search) -> _Search:
@@ -111,8 +117,8 @@ def _shrink(problem: Problem, start: Box, guide: States) -> tuple[Box, Bool[Arra
             return select(old.stride > 1, fewer, select(old.stride == 1, refuted, afresh))
 
         def step(old: _Search) -> _Search:
-            box = old.box & ~_in_any_factor(system, ~_meets(system, old.box, zero=False))
-            conflicts = box & _in_any_factor(system, _meets(system, old.box, zero=True))
+            box = old.box & ~unsupported(old.box)
+            conflicts = box & meets_zero(old.box)
             alive, stable = _is_alive(system, box), (box == old.box).all()
             found = alive & stable & ~conflicts.any()
             new = select(stable & ~found, choose(old, conflicts), old._replace(box=box))
@@ -129,10 +135,9 @@ def _shrink(problem: Problem, start: Box, guide: States) -> tuple[Box, Bool[Arra
 
 
 def _grow(system: FactorSystem, box: Box) -> Box:
-    colours = system.wiring.colours[system.wiring.owner]
+    colours, meets_zero = system.wiring.colours[system.wiring.owner], _checker(system, zero=True)
 
     def widen(colour: Array, box: Box) -> Box:
-        safe = system.allowed & ~_in_any_factor(system, _meets(system, box, zero=True))
-        return jnp.where(colours == colour, safe, box)
+        return jnp.where(colours == colour, system.allowed & ~meets_zero(box), box)
 
     return lax.fori_loop(0, colours.max() + 1, widen, box)

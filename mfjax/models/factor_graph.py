@@ -113,7 +113,7 @@ class FactorGraph(Model):
         return self
 
     def message_count(self) -> int:
-        return len(self.wiring.ends)
+        return sum(sum(group.shape) * len(group.scopes) for group in self.wiring.links)
 
     @property
     def arity(self) -> int:

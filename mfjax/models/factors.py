@@ -11,7 +11,8 @@ import numpy as np
 from jax.scipy.special import entr
 from jaxtyping import Array, Bool, Float
 
-from mfjax.arrays import finite_part, inner, log_sum_exp, scatter_sum, take
+from mfjax.arrays import finite_part, inner, log_sum_exp, scatter_sum, sum_rows, take
+from mfjax.models.ports import per_block
 from mfjax.models.wiring import Wiring
 
 States = Float[Array, " states"]
@@ -41,30 +42,14 @@ class Factors(NamedTuple):
     wiring: Wiring
     tables: list[Table]
 
-    def sides(self, ends: Array) -> list[list[Side]]:
-        """Split a vector laid out like `wiring.ends`, by group and axis."""
-        sides, start = [], 0
-        for group in self.wiring.links:
-            sides.append([])  # type: ignore[var-annotated]
-            for states in group.states:
-                sides[-1].append(ends[start : start + states.size].reshape(states.shape))
-                start += states.size
-        return sides
+    def has_zeros(self) -> Bool[Array, ""]:
+        return jnp.array([(table == -jnp.inf).any() for table in self.tables]).any()
 
     def sides_of(self, values: Array) -> list[list[Side]]:
-        return self.sides(take(values, self.wiring.ends))
+        return [[take(values, states) for states in group.states] for group in self.wiring.links]
 
-    def to_ends(self, send: Callable[[Table, list[Side], int], Side], ends: Array) -> Array:
-        """Join `send(table, sides, axis)` for every axis of every group."""
-        sent = [
-            send(table, sides, axis).ravel()
-            for table, sides in zip(self.tables, self.sides(ends))
-            for axis in range(len(sides))
-        ]
-        return jnp.concatenate(sent) if sent else ends
-
-    def collect(self, ends: Array) -> States:
-        return scatter_sum(ends, self.wiring.ends, len(self.wiring.owner))
+    def collect(self, messages: Array) -> States:
+        return scatter_sum(messages, self.wiring.ports.states, len(self.wiring.owner))
 
     def energy(self, mean: States) -> Float[Array, ""]:
         total = jnp.zeros_like(mean, shape=())
@@ -120,11 +105,7 @@ class FactorSystem(NamedTuple):
 
     def per_variable(self, reduce: Callable[..., Array], values: Array) -> Array:
         """Reduce over each variable's states, and give each state the result."""
-        parts = [
-            jnp.tile(reduce(values[block.place].reshape(block.states, -1), axis=0), block.states)
-            for block in self.wiring.blocks
-        ]
-        return jnp.concatenate(parts)
+        return per_block([(b.states, b.place) for b in self.wiring.blocks], reduce, values)
 
     def where_free(self, values: States) -> States:
         return jnp.where(self.allowed, values, 0)
@@ -141,7 +122,7 @@ class FactorSystem(NamedTuple):
 
     def variance_times(self, field: States, vector: States) -> States:
         mean = self.mean(field)
-        return mean * (vector - self.per_variable(jnp.sum, mean * vector))
+        return mean * (vector - self.per_variable(sum_rows, mean * vector))
 
     def marginals(self, field: States) -> Float[Array, "n k"]:
         return self.padded(self.mean(field))

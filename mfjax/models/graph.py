@@ -60,6 +60,10 @@ class Graph(Structure):
         return plan_slots(self.edges.ravel(), self.edges[:, ::-1].ravel(), self.size)
 
     @cached_property
+    def slot_owner(self) -> Int[np.ndarray, " slots"]:
+        return self.slots.neighbour[self.reverse_slots]
+
+    @cached_property
     def reverse_slots(self) -> Int[np.ndarray, " slots"]:
         """The slot of each edge's other end. An empty slot is its own reverse."""
         ends = self.slots.of_end.reshape(-1, 2)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mfjax.arrays import scatter_sum, take
+from mfjax.arrays import scatter_sum, stored, take
 from mfjax.models.base import as_parameters
 from mfjax.models.graph import Graph
 from mfjax.models.ising import DenseCouplings
@@ -76,14 +76,13 @@ class SparseCouplings(PairCouplings):
         self.multiply = partial(_multiply, graph)  # type: ignore[method-assign]
 
     def spread(self, vector: Spins) -> Float[Array, " slots"]:
-        slots = self.graph.slots
-        return jnp.concatenate([jnp.tile(vector, slots.width), take(vector, slots.spill_owner)])
+        return take(vector, self.graph.slot_owner)
 
     def collect(self, entries: Float[Array, " slots"]) -> Spins:
         return _collect(self.graph, lambda part: entries[part])
 
     def reverse(self, entries: Float[Array, " slots"]) -> Float[Array, " slots"]:
-        return take(entries, self.graph.reverse_slots)
+        return stored(take(entries, self.graph.reverse_slots))
 
     def by_pair(self, entries: Float[Array, " slots"]) -> Float[Array, " e"]:
         return take(entries, self.graph.slots.of_end[::2])

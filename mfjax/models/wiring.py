@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from mfjax.models.graph import tree_chances
+from mfjax.models.ports import Ports
 from mfjax.models.structure import Structure, number_subsets
 
 
@@ -105,10 +106,8 @@ class Wiring(Structure):
         return [group for group in self.groups if len(group.shape) > 1]
 
     @cached_property
-    def ends(self) -> Int[np.ndarray, " messages"]:
-        """The state at each end of each link: by group, axis, state and factor."""
-        ends = [states.ravel() for group in self.links for states in group.states]
-        return np.concatenate([np.zeros(0, np.int32), *ends])
+    def ports(self) -> Ports:
+        return Ports(self.links)
 
     @cached_property
     def table_entries(self) -> int:

@@ -45,6 +45,8 @@ def map_members(
         def one(own: dict[int, Array]) -> Any:
             return over(tuple(inner), [(shared | own)[place] for place in range(len(leaves))])
 
+        if size == 1:  # even one lane would pay for the masks of a batched loop
+            return jax.tree.map(lambda leaf: leaf[None], one(jax.tree.map(lambda a: a[0], own)))
         return map_in_pieces(one, own, workspace * math.prod(inner))
 
     return over(shape, leaves)

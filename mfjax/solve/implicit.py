@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mfjax.arrays import select
 
-Vector = Float[Array, " state"]
+Vector = Float[Array, " *state"]
 
 
 class Stopping(NamedTuple):

@@ -58,6 +58,7 @@ def conjugate_residuals(
 
     Each step minimises the remainder over the last few directions, as GMRES does over all.
     """
+    shape, target = target.shape, target.ravel()
     kept = max(1, min(len(target), max(8, min(64, 2**17 // max(len(target), 1)))))
 
     def stepper(problem: Any) -> Callable[[_Residuals], _Residuals]:
@@ -65,7 +66,7 @@ def conjugate_residuals(
 
         def step(old: _Residuals) -> _Residuals:
             direction = old.remainder
-            image = direction - apply(direction)
+            image = direction - apply(direction.reshape(shape)).ravel()
             overlaps = matmul(old.images, image)
             image -= matmul(overlaps, old.images)
             length = jnp.linalg.norm(image)
@@ -91,7 +92,7 @@ def conjugate_residuals(
     none = jnp.zeros((kept, len(target)), target.dtype)
     start = _Residuals(0 * unit, unit, none, none, jnp.int32(0), scale > 0)
     final = iterate(stepper, problem, start)
-    return or_nan(jnp.linalg.norm(final.remainder) <= tol, scale * final.solution)
+    return or_nan(jnp.linalg.norm(final.remainder) <= tol, scale * final.solution).reshape(shape)
 
 
 def conjugate_gradients(

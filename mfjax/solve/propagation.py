@@ -17,10 +17,12 @@ from mfjax.arrays import einsum, finite_part, inner, largest, matmul, select
 from mfjax.solve.implicit import Root, Stopping, Vector
 from mfjax.solve.linear import inverse
 from mfjax.solve.loop import anywhere
-from mfjax.solve.search import Turn, search
+from mfjax.solve.search import NUDGE, Turn, search
 
 # Steps in which the residual must halve, or else the next scheme takes over.
 PLAIN_PATIENCE, DAMPED_PATIENCE, EXTRAPOLATED_PATIENCE = 50, 200, 600
+DAMPED = 0.5
+ALIGNED, LONGEST_LEAP = 0.995, 30.0  # the squared cosine between steps that allows a leap
 STRIDE = 5  # steps between extrapolations
 LAGS = (0.0, 2.0, 4.0)  # in units of a variable's stiffness
 LONGEST_JUMP = 1.0
@@ -30,7 +32,7 @@ Scalar = Float[Array, ""]
 
 
 class Network(Protocol):
-    """Messages are logarithms, in one flat vector. An infinite one is a certainty, and final."""
+    """Messages are logarithms, in one array. An infinite one is a certainty, and final."""
 
     def field(self, messages: Vector) -> Vector:
         """Return the log-beliefs."""
@@ -38,7 +40,14 @@ class Network(Protocol):
     def send(self, messages: Vector, field: Vector) -> Vector:
         """Return the next messages, taking the cavities from `field`."""
 
-    def residual(self, field: Vector, old: Vector, new: Vector) -> Scalar: ...
+    def change(self, old: Vector, new: Vector) -> Vector:
+        """Measure the change of each entry of the field, which is cheap."""
+
+    def residual(self, field: Vector, old: Vector, new: Vector) -> Scalar:
+        """Measure a change of the messages, which can cancel out in the field."""
+
+    def is_brittle(self) -> Any:
+        """Say whether undamped messages could harden before they have been answered."""
 
     def stiffness(self) -> Vector:
         """Return about how many neighbours each entry of the field answers to."""
@@ -60,7 +69,10 @@ class _Plain(NamedTuple):
     state: Vector
     field: Vector
     drift: Vector  # the last change of the field
+    length: Scalar  # of the drift, squared
+    ratio: Scalar  # of the drift to the one before, along it
     rate: Scalar
+    leap: Scalar  # steps to take at once
     progress: _Progress
     residual: Scalar
     stuck: Bool[Array, ""]
@@ -93,16 +105,18 @@ def propagate(
 ) -> Root:
     """Find a fixed point of the messages. The root's `log_z` is left to the caller."""
     high, no = jnp.asarray(jnp.inf, start.dtype), jnp.bool_(False)
-    progress, field = _Progress(high, jnp.int32(0)), network_of(problem).field(start)
-    plain = _Plain(start, field, jnp.zeros_like(field), jnp.ones_like(high), progress, high, no)
-    root = search(lambda problem: partial(_plain, network_of(problem)), problem, plain, stopping)
+    network, one = network_of(problem), jnp.ones_like(high)
+    progress, field = _Progress(high, jnp.int32(0)), network.field(start)
+    rate = jnp.where(network.is_brittle(), DAMPED, one)
+    plain = _Plain(start, field, jnp.zeros_like(field), one, one, rate, one, progress, high, no)
+    root = search(lambda p: partial(_plain, network_of(p), stopping.tol), problem, plain, stopping)
     if stopping.max_steps <= DAMPED_PATIENCE:
         return root
     stuck = ~root.converged & (root.steps + STRIDE <= stopping.max_steps) & (root.residual < high)
 
     def extrapolate() -> Root:
-        field = network_of(problem).field(root.state)
-        past = jnp.zeros((window(len(start)), len(start) + len(field)), start.dtype)
+        field = network.field(root.state)
+        past = jnp.zeros((window(start.size), start.size + field.size), start.dtype)
         walk = _Extrapolated(root.state, field, past, past, jnp.int32(0), progress, high, ~stuck)
         strides = stopping._replace(max_steps=(stopping.max_steps - root.steps) // STRIDE - 1)
         found = search(lambda p: partial(_extrapolated, network_of(p)), problem, walk, strides)
@@ -116,37 +130,61 @@ def _blend(old: Vector, new: Vector, rate: Any) -> Vector:
     return jnp.where(jnp.isfinite(change), old + rate * change, new)
 
 
-def _plain(network: Network, old: _Plain, turn: Turn) -> _Plain:
-    field = old.field + turn.nudge(old.field)
-    sent = network.send(old.state, field)
-    messages = _blend(old.state, sent, old.rate)
-    residual, new_field = network.residual(field, old.state, sent), network.field(messages)
+def _plain(network: Network, tol: float, old: _Plain, turn: Turn) -> _Plain:
+    rate = old.rate * old.leap
+    messages = _blend(old.state, network.send(old.state, old.field + turn.nudge(old.field)), rate)
+    field = network.field(messages)
+    drift = network.change(old.field, field) / rate
+    change = largest(drift)
+    residual = lax.cond(
+        anywhere((change <= tol) & turn.running),
+        lambda: network.residual(old.field, old.state, messages) / rate,
+        lambda: change,
+    )
+    # After a leap, the residual of the point before says nothing of the new one.
+    residual = jnp.where(change <= tol, jnp.maximum(change, residual), change)
+    residual = jnp.where(old.leap > 1, jnp.maximum(residual, 2 * tol), residual)
 
-    drift = finite_part(new_field - old.field)
+    length, overlap = inner(drift, drift), inner(drift, old.drift)
+    ratio = jnp.where(old.leap > 1, 0, overlap / old.length)
+    closing_in = (ratio < 1) & (residual < NUDGE)
+    # Once one slow mode is all that is left, its geometric series can be summed.
+    steady = (ratio > 0.7) & (ratio**2 * old.length > ALIGNED * length)
+    leap = jnp.where(steady & closing_in, jnp.minimum(1 / (1 - ratio), LONGEST_LEAP), 1)
     progress = old.progress.after(residual, 1)
-    swings = (inner(drift, old.drift) < -0.7 * inner(old.drift, old.drift)) & (turn.steps > 1)
-    rate = jnp.where(swings | (progress.idle > PLAIN_PATIENCE), 0.5, old.rate)
-    stuck = progress.idle > DAMPED_PATIENCE
-    return _Plain(messages, new_field, drift, rate, progress, residual, stuck)
+    oscillates = (ratio < -0.7) & (old.ratio < -0.7)
+    wanders = (progress.idle > PLAIN_PATIENCE) & ~steady
+    return _Plain(
+        state=messages,
+        field=field,
+        drift=drift,
+        length=length,
+        ratio=ratio,
+        rate=jnp.where(oscillates | wanders, DAMPED, old.rate),
+        leap=leap,
+        progress=progress,
+        residual=residual,
+        stuck=progress.idle > DAMPED_PATIENCE,
+    )
 
 
 def _extrapolated(network: Network, old: _Extrapolated, turn: Turn) -> _Extrapolated:
     haste = 1 / jnp.maximum(1, jnp.asarray(LAGS, old.field.dtype)[old.level] * network.stiffness())
 
-    def step(_: Array, carry: tuple[Vector, Vector, Scalar]) -> tuple[Vector, Vector, Scalar]:
-        messages, field, _ = carry
-        sent = network.send(messages, field)
-        residual = network.residual(field, messages, sent)
-        messages = _blend(messages, sent, 0.5)
+    def step(_: Array, carry: tuple[Vector, ...]) -> tuple[Vector, ...]:
+        messages = _blend(carry[0], network.send(carry[0], carry[1]), DAMPED)
         goal = network.field(messages)
-        lag = jnp.clip(finite_part(field - goal) * (1 - haste), -FURTHEST_LAG, FURTHEST_LAG)
-        return messages, goal + lag, jnp.maximum(residual, largest(lag * weights[len(sent) :] ** 2))
+        lag = jnp.clip(finite_part(carry[1] - goal) * (1 - haste), -FURTHEST_LAG, FURTHEST_LAG)
+        return messages, goal + lag, carry[0], goal
 
-    weights, size = network.importance(old.field), len(old.state)
+    weights, size = network.importance(old.field), old.state.size
     start = old.state, old.field + turn.nudge(old.field)
-    messages, field, residual = lax.fori_loop(0, STRIDE, step, (*start, old.residual))
-    point = jnp.concatenate([messages, field])
-    move = finite_part(point - jnp.concatenate(start))
+    messages, field, before, goal = lax.fori_loop(0, STRIDE, step, start * 2)
+    residual = jnp.maximum(
+        2 * network.residual(goal, before, messages), largest(network.change(goal, field))
+    )
+    point = jnp.append(messages, field)
+    move = finite_part(point - jnp.append(*start))
 
     # The first point fills the window: its copies then add nothing to the fit.
     progress = old.progress.after(residual, STRIDE)
@@ -162,9 +200,8 @@ def _extrapolated(network: Network, old: _Extrapolated, turn: Turn) -> _Extrapol
 
     level = jnp.where(give_up, (old.level + 1) % len(LAGS), old.level)
     progress = progress._replace(mark=jnp.where(give_up, jnp.inf, progress.mark))
-    return _Extrapolated(
-        point[:size], point[size:], points, moves, level, progress, residual, old.stuck
-    )
+    messages, field = point[:size].reshape(messages.shape), point[size:].reshape(field.shape)
+    return _Extrapolated(messages, field, points, moves, level, progress, residual, old.stuck)
 
 
 def _anderson_jump(

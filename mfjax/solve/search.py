@@ -25,6 +25,7 @@ class Turn(NamedTuple):
 
     steps: Int[Array, ""]  # taken so far; at -1, the scheme only evaluates its start
     nudge_now: Bool[Array, ""]
+    running: Bool[Array, ""]  # in a batch, a member that has stopped may be stepped in vain
     lean: Float[Array, ""]  # the sign to give to fields that have none
 
     @property
@@ -48,7 +49,9 @@ Scheme = Callable[[Any], Callable[[Walk, Turn], Walk]]
 
 class _Search(NamedTuple):
     walk: Walk
-    turn: Turn
+    steps: Int[Array, ""]
+    nudge_now: Bool[Array, ""]
+    lean: Float[Array, ""]
     nudged: Bool[Array, ""]
     first_log_z: Float[Array, ""]
     first_residual: Float[Array, ""]
@@ -73,33 +76,41 @@ def search(scheme: Scheme, problem: Any, start: Walk, stopping: Stopping) -> Roo
         advance = scheme(problem)
 
         def step(old: _Search) -> _Search:
-            walk, first, steps = advance(old.walk, old.turn), old.turn.first, old.turn.steps + 1
+            turn = Turn(old.steps, old.nudge_now, old.running, old.lean)
+            walk, first, steps = advance(old.walk, turn), turn.first, old.steps + 1
             solved = walk.residual <= tol
             first_residual = jnp.where(first, walk.residual, old.first_residual)
             limit = old.max_steps + jnp.where(first_residual <= tol, TRIAL_STEPS, 0)
             closing_in = ~first & (walk.residual < jnp.minimum(NUDGE, old.walk.residual))
-            nudged = old.nudged | old.turn.nudge_now
+            nudged = old.nudged | old.nudge_now
             nudge_now = ~nudged & (solved | closing_in & (steps + RECOVERY_STEPS <= limit))
             stuck = ~jnp.isfinite(walk.residual) | getattr(walk, "stuck", False)
-            return _Search(
+            return old._replace(
                 walk=walk,
-                turn=Turn(steps, nudge_now, old.turn.lean),
+                steps=steps,
+                nudge_now=nudge_now,
                 nudged=nudged,
                 first_log_z=jnp.where(first, walk.log_z, old.first_log_z),
                 first_residual=first_residual,
-                max_steps=old.max_steps,
                 running=~(solved & nudged | stuck) & (steps < limit),
             )
 
         return step
 
     no, origin = jnp.bool_(False), finite_part(start.field)
-    turn = Turn(jnp.int32(-1), no, jnp.sum(origin))
     first = _Search(
-        start, turn, no, start.log_z, start.residual, jnp.int32(stopping.max_steps), ~no
+        walk=start,
+        steps=jnp.int32(-1),
+        nudge_now=no,
+        lean=jnp.sum(origin),
+        nudged=no,
+        first_log_z=start.log_z,
+        first_residual=start.residual,
+        max_steps=jnp.int32(stopping.max_steps),
+        running=~no,
     )
     final = iterate(stepper, problem, first)
-    walk, steps = final.walk, final.turn.steps
+    walk, steps = final.walk, final.steps
 
     converged = (walk.residual <= stopping.tol) & final.nudged & (steps <= stopping.max_steps)
     found = Root(walk.state, walk.log_z, converged, steps, walk.residual)

@@ -19,14 +19,14 @@ class MatchingNetwork:
     """The state is what the columns send; what the rows reply follows from it."""
 
     def __init__(self, system: MatchingSystem, reweighted: bool) -> None:
-        self.system, self.shape = system, system.log_weights.shape
+        self.system = system
 
     def silence(self) -> Vector:
-        return jnp.zeros_like(self.system.log_weights).ravel()
+        return jnp.zeros_like(self.system.log_weights)
 
     def field(self, messages: Vector) -> Vector:
         to_rows = self._to_rows(messages)
-        return _add(to_rows, _reply(to_rows, self.system.row_slack)).ravel()
+        return _add(to_rows, _reply(to_rows, self.system.row_slack))
 
     def messages_for(self, marginals: Float[Array, "edges 2"]) -> Vector:
         """There is one solution, so a start could choose nothing."""
@@ -34,31 +34,37 @@ class MatchingNetwork:
 
     def send(self, messages: Vector, field: Vector) -> Vector:
         """The problem is convex, so it needs no help from a nudged or lagging `field`."""
-        return _reply(self._to_columns(messages).T, self.system.column_slack).T.ravel()
+        return _reply(self._to_columns(messages).T, self.system.column_slack).T
+
+    def change(self, old: Vector, new: Vector) -> Vector:
+        return jax.nn.sigmoid(new) - jax.nn.sigmoid(old)
 
     def residual(self, field: Vector, old: Vector, new: Vector) -> Scalar:
         """Measure how far each column's probabilities are from what the rows say."""
         change = jnp.where(jnp.isfinite(field), new - old, 0)
         moved = jax.nn.sigmoid(field + change) - jax.nn.sigmoid(field)
-        settled = jnp.abs(moved).reshape(self.shape).sum(axis=0)
+        settled = jnp.abs(moved).sum(axis=0)
         rising = jnp.clip(-jnp.sign(field) * change, 0, 1) ** 3
         return jnp.maximum(largest(settled), largest(rising))
+
+    def is_brittle(self) -> bool:
+        return False
 
     def stiffness(self) -> Vector:
         return self.silence()
 
     def importance(self, field: Vector) -> Vector:
         spread = jnp.sqrt(4 * jax.nn.sigmoid(field) * jax.nn.sigmoid(-field))
-        return jnp.concatenate([spread, 0 * spread])
+        return jnp.concatenate([spread, 0 * spread]).ravel()
 
     def log_z(self, messages: Vector) -> Scalar:
         """Return Σ ln Z_vertex - Σ ln Z_edge, where a forced edge leaves just its weight."""
-        system, field = self.system, self.field(messages).reshape(self.shape)
+        system, field = self.system, self.field(messages)
         forced = field == jnp.inf
         total = system.offset + jnp.sum(jnp.where(forced, system.log_weights, 0))
         open_field = jnp.where(jnp.isfinite(field), field, -jnp.inf)
         total -= jnp.sum(jnp.where(jnp.isfinite(field), jax.nn.softplus(finite_part(field)), 0))
-        from_columns = finite_part(messages).reshape(self.shape)
+        from_columns = finite_part(messages)
         sides = (
             (open_field - from_columns + finite_part(system.log_weights), system.column_slack, 0),
             (
@@ -68,22 +74,22 @@ class MatchingNetwork:
             ),
         )
         for odds, slack, axis in sides:
-            vertices = log_sum_exp(jnp.stack([log_sum_exp(odds, axis), slack]), 0)
+            vertices = log_sum_exp(jnp.stack([log_sum_exp(odds.T if axis else odds), slack]))
             count = forced.sum(axis)
             total += jnp.sum(jnp.where(count == 0, vertices, jnp.where(count == 1, 0, -jnp.inf)))
         return total
 
     def marginals(self, field: Vector) -> Float[Array, "edges 2"]:
-        return jax.nn.sigmoid(jnp.stack([-field, field], axis=1))
+        return jax.nn.sigmoid(jnp.stack([-field.ravel(), field.ravel()], axis=1))
 
     def expectation(self, field: Vector) -> Edges:
-        return jax.nn.sigmoid(field).reshape(self.shape)
+        return jax.nn.sigmoid(field)
 
     def factor_marginals(self, messages: Vector) -> None:
         """A vertex's marginal is its row or column of the mean."""
 
     def _to_rows(self, messages: Vector) -> Edges:
-        return _add(self.system.log_weights, messages.reshape(self.shape))
+        return _add(self.system.log_weights, messages)
 
     def _to_columns(self, messages: Vector) -> Edges:
         from_rows = _reply(self._to_rows(messages), self.system.row_slack)
@@ -104,7 +110,7 @@ def _reply(odds: Edges, slack: Float[Array, " rows"]) -> Edges:
     forced = odds == jnp.inf
     odds = jnp.concatenate([jnp.where(forced, -jnp.inf, odds), slack[:, None]], axis=1)
     strongest = jnp.arange(odds.shape[1]) == jnp.argmax(odds, axis=1)[:, None]
-    rest = log_sum_exp(jnp.where(strongest, -jnp.inf, odds), 1)[:, None]
+    rest = log_sum_exp(jnp.where(strongest, -jnp.inf, odds).T)[:, None]
     peak = finite_part(jax.lax.stop_gradient(odds).max(axis=1, keepdims=True))
     shares = jnp.exp(odds - peak)
     others = safe_log(jnp.where(strongest, 1, shares.sum(axis=1, keepdims=True) - shares)) + peak

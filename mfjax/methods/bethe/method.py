@@ -49,8 +49,9 @@ class Bethe(Method):
     def solve(self, problem: Problem, init: Start | None, stopping: Stopping) -> Result:
         network = self.network(problem)
         start = network.silence()
-        if init is not None and init.messages is not None and init.messages.shape == start.shape:
-            start = finite_part(init.messages)  # what was certain there need not be here
+        if init is not None and init.messages is not None and len(init.messages) == start.size:
+            # What was certain there need not be here.
+            start = finite_part(init.messages).reshape(start.shape)
         elif init is not None:
             start = network.messages_for(init.marginals)
         messages, *rest = implicit.solve(self, stopping, problem, jax.lax.stop_gradient(start))
@@ -58,7 +59,9 @@ class Bethe(Method):
         network = self.network(problem.without_nan())
         field = network.field(messages)
         mean, marginals = network.expectation(field), network.marginals(field)
-        return Result(mean, marginals, *rest, self, network.factor_marginals(messages), messages)
+        return Result(
+            mean, marginals, *rest, self, network.factor_marginals(messages), messages.ravel()
+        )
 
     # The equation, as the implicit rule sees it.
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mfjax.arrays import finite_part
+from mfjax.arrays import finite_part, stored
 from mfjax.models.spins import Scalar, Spins, SpinSystem
 from mfjax.solve.implicit import Vector
 from mfjax.solve.search import distance
@@ -26,10 +26,10 @@ class PairNetwork:
         self.w = w / self.chances
 
     def silence(self) -> Vector:
-        return jnp.zeros_like(self.w).ravel()
+        return jnp.zeros_like(self.w)
 
     def field(self, messages: Vector) -> Spins:
-        return self.h + self.graph.collect(self.chances * messages.reshape(self.w.shape))
+        return self.h + self.graph.collect(self.chances * messages)
 
     def messages_for(self, marginals: Float[Array, "n 2"]) -> Vector:
         return self.send(self.silence(), finite_part(self.system.field_of(marginals)))
@@ -40,11 +40,16 @@ class PairNetwork:
         along, against = cavity + self.w, cavity - self.w
         leading = jnp.where((along >= 0) == (against >= 0), self.w, cavity)
         ratio = (1 + jnp.exp(-2 * jnp.abs(along))) / (1 + jnp.exp(-2 * jnp.abs(against)))
-        return (jnp.where(along >= 0, leading, -leading) + jnp.log(ratio) / 2).ravel()
+        return jnp.where(along >= 0, leading, -leading) + jnp.log(ratio) / 2
+
+    def change(self, old: Spins, new: Spins) -> Spins:
+        return (new - old) / jnp.maximum(1, jnp.abs(old))
 
     def residual(self, field: Spins, old: Vector, new: Vector) -> Scalar:
-        # Many small changes can add up at a busy spin.
-        return jnp.maximum(distance(new - old, old), distance(self.field(new) - field, field))
+        return distance(new - old, old)
+
+    def is_brittle(self) -> bool:
+        return False
 
     def stiffness(self) -> Spins:
         return self.graph.collect(self.chances * jnp.abs(jnp.tanh(self.w)))
@@ -54,15 +59,18 @@ class PairNetwork:
 
     def log_z(self, messages: Vector) -> Scalar:
         field = self.field(messages)
-        cavity = self._cavities(field, messages)
-        sent = self.send(messages, field).reshape(cavity.shape)
-        other, own = self.graph.reverse(cavity), self.graph.spread(field)
-        # An edge adds ln(Z_ij / Z_i Z_j), shared between its ends. Summing out the other spin
-        # splits Z_ij into what it sends and a scale. Where there is no edge, this adds up to 0.
-        scale = (_log_2cosh(other + self.w) + _log_2cosh(other - self.w)) / 2
-        ends = (scale + _log_2cosh(cavity + sent)) / 2 - _log_2cosh(own)
-        edges = self.graph.collect(self.chances * ends)
-        return jnp.sum(self.system.where_free(_log_2cosh(field)) + edges) + self.offset
+        cavity, vertices = self._cavities(field, messages), _log_2cosh(field)
+        other = self.graph.reverse(cavity)
+        # Z_ij = exp(w) 2cosh(cavity + other) + exp(-w) 2cosh(cavity - other)
+        alike, unlike = jnp.abs(cavity + other), jnp.abs(cavity - other)
+        peak = jax.lax.stop_gradient(jnp.maximum(alike + self.w, unlike - self.w))
+        pairs = peak + jnp.log(
+            jnp.exp(alike + self.w - peak) * (1 + jnp.exp(-2 * alike))
+            + jnp.exp(unlike - self.w - peak) * (1 + jnp.exp(-2 * unlike))
+        )
+        # An edge adds ln(Z_ij / Z_i Z_j), shared between its ends. That is 0 if there is no edge.
+        edges = self.graph.collect(self.chances * (stored(pairs) / 2 - self.graph.spread(vertices)))
+        return jnp.sum(self.system.where_free(vertices) + edges) + self.offset
 
     def marginals(self, field: Spins) -> Float[Array, "n 2"]:
         return self.system.marginals(field)
@@ -79,6 +87,7 @@ class PairNetwork:
         w, second = graph.by_pair(self.w), graph.by_pair(graph.reverse(cavity))
         first = graph.by_pair(graph.spread(field))
         # P(a, b) = P(a) P(b | a), in which no large number is added to a small one.
+        first, second, w = map(stored, (first, second, w))
         cells = [
             jax.nn.sigmoid(2 * a * first) * jax.nn.sigmoid(2 * b * (second + a * w))
             for a in (-1, 1)
@@ -87,7 +96,7 @@ class PairNetwork:
         return jnp.stack(cells, axis=-1).reshape(*w.shape, 2, 2)
 
     def _cavities(self, field: Spins, messages: Vector) -> Array:
-        return self.graph.spread(field) - messages.reshape(self.w.shape)
+        return self.graph.spread(field) - messages
 
 
 def _log_2cosh(field: Array) -> Array:

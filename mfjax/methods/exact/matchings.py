@@ -37,7 +37,7 @@ def _log_z(system: MatchingSystem) -> Float[Array, ""]:
     @jax.checkpoint
     def add_row(sums: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
         matched = jnp.where(sets & bits, take(sums, sets ^ bits) + row[0][:, None], -jnp.inf)
-        return log_sum_exp(jnp.concatenate([matched, sums[None] + row[1]]), 0), None
+        return log_sum_exp(jnp.concatenate([matched, sums[None] + row[1]])), None
 
     nothing_taken = jnp.full_like(system.log_weights, -jnp.inf, shape=len(sets)).at[0].set(0)
     sums, _ = lax.scan(add_row, nothing_taken, (system.log_weights, system.row_slack))

@@ -1,0 +1,52 @@
+"""Time mfjax and its peers in one run, check that they agree, and write the manual's tables."""
+
+import argparse
+import importlib
+import pkgutil
+import re
+from pathlib import Path
+
+import jax
+
+from benchmarks import jobs
+from benchmarks.measure import Settings
+
+JOBS = [module.name for module in pkgutil.iter_modules(jobs.__path__)]
+
+
+def markdown(rows: list[dict]) -> str:
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    lines = [columns, ["---"] + ["--:"] * (len(columns) - 1)]
+    lines += [[str(row.get(column, "–")) for column in columns] for row in rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)}; by default, all")
+    parser.add_argument("--quick", action="store_true", help="small inputs, to check agreement")
+    parser.add_argument("--data", type=Path, help="a folder that holds uai/")
+    parser.add_argument("--pgmax", type=Path, help="a Python with pgmax==0.6.1 and jax==0.7.2")
+    parser.add_argument("--write", type=Path, help="a page whose marked tables to replace")
+    options = parser.parse_args()
+    if unknown := set(options.jobs) - set(JOBS):
+        parser.error(f"there is no job {unknown.pop()}; choose from {', '.join(JOBS)}")
+
+    settings = Settings(options.quick, options.data, options.pgmax)
+    for job in options.jobs or JOBS:
+        rows = list(importlib.import_module(f"benchmarks.jobs.{job}").rows(settings))
+        if not rows:
+            print(f"{job}: skipped, since it needs --data, --pgmax or a full run\n")
+            continue
+        marker, table = f"<!-- {job} {jax.default_backend()} -->\n", markdown(rows)
+        print(marker + table, flush=True)
+        if options.write:
+            before, found, after = options.write.read_text().partition(marker)
+            if found:
+                options.write.write_text(
+                    before + marker + table + re.sub(r"\A(\|.*\n)*", "", after)
+                )
+
+
+if __name__ == "__main__":
+    main()

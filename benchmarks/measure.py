@@ -1,0 +1,64 @@
+"""What the jobs share: settings, timing and the random models."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Settings:
+    quick: bool = False  # small inputs, to check agreement and not time
+    data: Path | None = None
+    pgmax: Path | None = None
+
+
+def seconds(call) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(call())
+    return time.perf_counter() - start
+
+
+def warm(*calls, budget: float = 1.0) -> list[float]:
+    """Return the median time of each call, taken in turns so that noise hits all alike."""
+    for call in calls:
+        seconds(call)
+    rounds = [[seconds(call) for call in calls]]
+    while len(rounds) < 3 or (np.sum(rounds) < budget * len(calls) and len(rounds) < 200):
+        rounds.append([seconds(call) for call in calls])
+    return np.median(rounds, axis=0).tolist()
+
+
+def require_close(case: str, ours, theirs, tolerance: float) -> str:
+    gap = float(np.max(np.abs(np.asarray(ours) - np.asarray(theirs))))
+    if not gap <= tolerance:
+        raise SystemExit(f"{case}: the answers differ by {gap:.1e}, more than {tolerance:.0e}.")
+    return f"{gap:.0e}"
+
+
+def ms(duration: float) -> str:
+    return f"{1e3 * duration:,.0f}" if duration >= 0.1 else f"{1e3 * duration:.3g}"
+
+
+def glass(batch: int, n: int, beta: float, seed: int = 0):
+    """h ~ N(0, 0.3²) and w ~ N(0, β²/N), in float32."""
+    rng = np.random.default_rng(seed)
+    w = np.triu(rng.standard_normal((batch, n, n), np.float32) * np.float32(beta / n**0.5), 1)
+    return 0.3 * rng.standard_normal((batch, n), np.float32), w + w.mT
+
+
+def grid(side: int, seed: int = 0):
+    """h ~ U(±0.25) and w ~ U(±0.5), in float32."""
+    rng, index = np.random.default_rng(seed), np.arange(side**2, dtype=np.int32).reshape(side, side)
+    ends = [(index[:, :-1], index[:, 1:]), (index[:-1], index[1:])]
+    edges = np.concatenate([np.stack([a.ravel(), b.ravel()], axis=1) for a, b in ends])
+    h, w = (rng.random(count, np.float32) - 0.5 for count in (side**2, len(edges)))
+    return h / 2, edges, w
+
+
+def peak_megabytes() -> float:
+    """The peak resident memory of this process, on Linux."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6

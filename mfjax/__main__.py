@@ -1,0 +1,3 @@
+from mfjax.cli.app import main
+
+main()

@@ -1,0 +1,73 @@
+"""The commands and their options. JAX is imported only once there is work to do."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mfjax.cli.session import session
+
+app = typer.Typer(
+    help="Mean field inference on graphical models. "
+    "Exit status: 0 done, 1 not converged, 2 bad input.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+ModelFile = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="A .uai, .fg or .npz file; text may be gzipped.")
+]
+Evidence = Annotated[Path | None, typer.Option(metavar="FILE", help="A UAI evidence file.")]
+Tol = Annotated[float | None, typer.Option(help="How closely the equation must hold.")]
+MaxSteps = Annotated[int | None, typer.Option(help="When to give up.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+
+
+@app.command(epilog="Example: mfjax infer examples/triangle.uai --method tap")
+def infer(
+    model: ModelFile,
+    method: Annotated[
+        str, typer.Option("--method", "-m", help="naive, tap, plefkaN, bethe, trw or exact.")
+    ],
+    evidence: Evidence = None,
+    tol: Tol = None,
+    max_steps: MaxSteps = None,
+    json: Json = False,
+    pr: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write log10 Z in the UAI format.")
+    ] = None,
+    mar: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the marginals in the UAI format.")
+    ] = None,
+) -> None:
+    """Estimate the marginals and ln Z of a model."""
+    with session():
+        from mfjax.cli.inference import run
+
+        status = run(model, method, evidence, tol, max_steps, json, pr, mar)
+    raise typer.Exit(status)
+
+
+@app.command(epilog="Example: mfjax compare examples/triangle.uai")
+def compare(
+    model: ModelFile,
+    evidence: Evidence = None,
+    tol: Tol = None,
+    max_steps: MaxSteps = None,
+    json: Json = False,
+    plot: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Draw the comparison, as .png, .pdf or .svg."),
+    ] = None,
+) -> None:
+    """Run every method that fits a model, side by side."""
+    with session():
+        from mfjax.cli.comparison import run
+
+        status = run(model, evidence, tol, max_steps, json, plot)
+    raise typer.Exit(status)
+
+
+def main() -> None:
+    app(prog_name="mfjax")

@@ -1,0 +1,127 @@
+"""`mfjax compare`."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from mfjax.cli.inference import contradiction, plain, read_problem, require_distinct
+from mfjax.cli.session import DONE, NOT_CONVERGED, complain
+from mfjax.errors import TooLargeError
+from mfjax.inference import infer
+from mfjax.io.files import replacing
+from mfjax.methods.base import Result
+from mfjax.methods.support import fitting_methods
+from mfjax.models.base import Model
+
+REPEAT_BELOW = 30  # seconds: a quicker run is repeated, to time it without its compilation
+
+
+def run(
+    path: Path,
+    evidence_path: Path | None,
+    tol: float | None,
+    max_steps: int | None,
+    as_json: bool,
+    picture: Path | None,
+) -> int:
+    model, evidence = read_problem(path, evidence_path)
+    if model.batch_shape or (evidence is not None and evidence.ndim > 1):
+        raise ValueError(
+            "compare takes one model and one sample of evidence. Use infer on a batch."
+        )
+    if picture:
+        require_distinct(path, evidence_path, picture)
+        from mfjax.plot import comparison_figure
+
+    results, seconds = {}, {}
+    for method in fitting_methods(model):
+        try:
+            with Console(stderr=True).status(method.name):
+                timed = _timed(lambda m=method: infer(model, m, evidence, None, tol, max_steps))
+        except TooLargeError as error:
+            complain(f"{method.name} is left out. {error}")
+            continue
+        results[method.name], seconds[method.name] = timed
+        if results[method.name].contradiction:
+            raise contradiction(path, evidence_path)
+
+    rows = [
+        _row(result, seconds[name], results.get("exact"), model) for name, result in results.items()
+    ]
+    if picture:
+        with replacing(picture) as file:
+            comparison_figure(list(results.values())).savefig(
+                file, format=picture.suffix[1:] or "png"
+            )
+    if as_json:
+        print(json.dumps({"methods": rows, "log_z_interval": _interval(results)}))
+    else:
+        _print_table(model, rows, _interval(results))
+    return DONE if any(result.converged for result in results.values()) else NOT_CONVERGED
+
+
+def _timed(solve: Any) -> tuple[Result, float]:
+    for _ in range(2):
+        start = time.perf_counter()
+        result = jax.device_get(solve())
+        seconds = time.perf_counter() - start
+        if seconds > REPEAT_BELOW:
+            break
+    return result, seconds
+
+
+def _row(result: Result, seconds: float, exact: Result | None, model: Model) -> dict[str, Any]:
+    row = {
+        "method": result.method.name,
+        "converged": bool(result.converged),
+        "log_z": plain(result.log_z),
+        "steps": int(result.steps),
+        "seconds": seconds,
+    }
+    if exact is not None:
+        errors = np.abs(result.marginals - exact.marginals).sum(axis=1) / model.state_counts
+        row |= {
+            "log_z_error": plain(result.log_z - exact.log_z),
+            "marginal_error": plain(errors.mean()),
+        }
+    return row
+
+
+def _interval(results: dict[str, Result]) -> list[float] | None:
+    """The naive bound holds at any point; the tree-reweighted one only at its solution."""
+    lower, upper = results.get("naive"), results.get("trw")
+    if lower is None or upper is None or not upper.converged or not np.isfinite(lower.log_z):
+        return None
+    return [float(lower.log_z), float(upper.log_z)]
+
+
+def _print_table(model: Model, rows: list[dict[str, Any]], interval: list[float] | None) -> None:
+    columns: dict[str, tuple[str, Any]] = {
+        "converged": ("converged", lambda converged: "yes" if converged else "NO"),
+        "log_z": ("ln Z", "{:.6f}".format),
+        "steps": ("steps", str),
+        "seconds": ("time", lambda seconds: f"{1e3 * seconds:,.1f} ms"),
+        "log_z_error": ("ln Z error", "{:+.1e}".format),
+        "marginal_error": ("marginal error", "{:.1e}".format),
+    }
+    shown = [key for key in columns if rows and key in rows[0]]
+    table = Table("method", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for key in shown:
+        table.add_column(columns[key][0], justify="right", overflow="fold")
+    for row in rows:
+        table.add_row(
+            row["method"], *("-" if row[k] is None else columns[k][1](row[k]) for k in shown)
+        )
+    print(model)
+    Console().print(table)
+    if interval:
+        # Rounded outwards, so that what is printed still holds.
+        low, high = np.floor(interval[0] * 1e6) / 1e6, np.ceil(interval[1] * 1e6) / 1e6
+        print(f"ln Z lies in the interval [{low:.6f}, {high:.6f}], by the naive and trw bounds.")

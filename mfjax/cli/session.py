@@ -1,0 +1,48 @@
+"""What surrounds each command: JAX's settings, and errors without tracebacks."""
+
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import platformdirs
+import typer
+
+from mfjax.errors import ConvergenceWarning
+
+DONE, NOT_CONVERGED, BAD_INPUT = 0, 1, 2
+
+
+@contextmanager
+def session() -> Iterator[None]:
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("mfjax"))
+    try:
+        with warnings.catch_warnings():
+            # The commands report failures in their own words, and can do without the cache.
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            warnings.filterwarnings("ignore", ".*persistent compilation cache")
+            yield
+    except BrokenPipeError:
+        raise
+    except (OSError, ValueError, MemoryError, ImportError) as error:
+        complain(_explain(error))
+        raise typer.Exit(BAD_INPUT) from None
+
+
+def complain(message: str) -> None:
+    """Print to standard error. Escapes keep a file's or a name's control characters inert."""
+    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in message)
+    print(f"mfjax: {text}", file=sys.stderr)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError):
+        return f"{error.filename}: {error.strerror}. Check the path and its permissions."
+    if isinstance(error, MemoryError):
+        return "Memory ran out. Use a smaller model or batch."
+    return str(error)

@@ -1,0 +1,119 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from typer.testing import CliRunner
+
+from mfjax.cli.app import app
+from tests.io.test_files import JOINT, UAI
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "triangle.uai"
+TRIANGLE = np.einsum("a,ab,bc,ac->abc", [1, 3], *[[[3, 2], [2, 3]]] * 2, [[4, 5], [5, 4]])
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    # Keep the commands' compilation cache out of this process and out of the home folder.
+    monkeypatch.setattr("platformdirs.user_cache_dir", lambda name: None)
+    monkeypatch.chdir(tmp_path)
+    Path("m.uai").write_text(UAI)
+
+
+def mfjax(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def test_a_real_process_uses_float64_and_a_cache(tmp_path):
+    settings = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
+    settings |= {
+        "XDG_CACHE_HOME": str(tmp_path),
+        "HOME": str(tmp_path),
+        "PYTHONPATH": str(EXAMPLE.parents[1]),
+    }
+    command = [sys.executable, "-m", "mfjax", "infer", EXAMPLE, "--method", "exact", "--json"]
+    answer = json.loads(
+        subprocess.run(command, env=settings, capture_output=True, check=True).stdout
+    )
+    assert_allclose(answer["log_z"], np.log(TRIANGLE.sum()), rtol=1e-14)
+    assert (answer["method"], answer["converged"]) == ("exact", True)
+    assert list(tmp_path.glob("**/mfjax/*"))
+
+
+def test_evidence_counts_the_files_states_and_is_read_only_when_named():
+    Path("t.uai").write_text(EXAMPLE.read_text())
+    Path("t.uai.evid").write_text("1 2 0")
+    answer = json.loads(mfjax("infer", "t.uai", "-m", "exact", "--json").stdout)
+    assert_allclose(answer["log_z"], np.log(TRIANGLE.sum()))
+    answer = json.loads(
+        mfjax("infer", "t.uai", "-m", "bethe", "--evidence", "t.uai.evid", "--json").stdout
+    )
+    assert_allclose(answer["log_z"], np.log(TRIANGLE[..., 0].sum()))
+    assert answer["marginals"][2] == [1, 0]
+
+
+def test_competition_answers():
+    done = mfjax("infer", "m.uai", "-m", "bethe", "--pr", "m.PR", "--mar", "m.MAR")
+    assert done.exit_code == 0
+    assert f"{np.log(2 * JOINT.sum()):.6f}"[:-1] in done.stdout
+    task, value = Path("m.PR").read_text().split()
+    assert task == "PR"
+    assert_allclose(float(value), np.log10(2 * JOINT.sum()))
+    p = JOINT / JOINT.sum()
+    expected = [3, 2, *p.sum(0), 3, *p.sum(1), 2, 0.5, 0.5]
+    assert_allclose(np.array(Path("m.MAR").read_text().split()[1:], float), expected)
+
+
+def test_many_samples_of_evidence():
+    Path("e").write_text("2\n1 0 1\n1 0 0\n")
+    answer = json.loads(mfjax("infer", "m.uai", "-m", "bethe", "--evidence", "e", "--json").stdout)
+    assert_allclose(answer["log_z"], np.log(2 * JOINT.sum(0)[::-1]))
+    assert [len(row) for row in answer["marginals"][1]] == [2, 3, 2]
+
+
+def test_not_converged_exits_with_1_and_writes_nothing():
+    done = mfjax("infer", EXAMPLE, "-m", "tap", "--max-steps", 1, "--json", "--pr", "m.PR")
+    assert done.exit_code == 1
+    assert json.loads(done.stdout)["converged"] is False
+    assert "--max-steps" in done.stderr
+    assert not Path("m.PR").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["m.uai", "-m", "tapp"], "Choose from naive, tap"),
+        (["missing\x1b.uai", "-m", "tap"], r"missing\x1b.uai: No such file"),
+        (["m.uai", "-m", "plefka3"], "stops at order 2"),
+        (["m.uai", "-m", "bethe", "--evidence", "e"], "evidence contradicts the model"),
+        (["m.uai", "-m", "naive", "--evidence", "e"], "evidence contradicts the model"),
+        (["m.uai", "-m", "bethe", "--mar", "m.uai"], "overwritten"),
+        (["m.uai", "-m", "bethe", "--mar", "no/folder"], "no/folder: No such file"),
+    ],
+)
+def test_bad_input_exits_with_2(arguments, message):
+    Path("e").write_text("2 0 0 1 2")
+    done = mfjax("infer", *arguments)
+    assert (done.exit_code, done.stdout) == (2, "")
+    assert message in done.stderr
+
+
+def test_compare():
+    done = mfjax("compare", EXAMPLE, "--plot", "p.png")
+    assert done.exit_code == 0
+    assert all(word in done.stdout for word in ("plefka4", "marginal error", "interval"))
+    assert Path("p.png").read_bytes().startswith(b"\x89PNG")
+    answer = json.loads(mfjax("compare", EXAMPLE, "--json").stdout)
+    low, high = answer["log_z_interval"]
+    assert low < np.log(TRIANGLE.sum()) < high
+    errors = {row["method"]: row["marginal_error"] for row in answer["methods"]}
+    assert errors["exact"] == 0 < errors["tap"] < errors["naive"]
+
+
+def test_help_does_not_import_jax():
+    program = "import sys, mfjax.cli.app; sys.exit('jax' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], cwd=EXAMPLE.parents[1]).returncode == 0
