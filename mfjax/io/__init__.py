@@ -23,7 +23,7 @@ def load(path: str | PathLike) -> Model:
 
 
 def save(model: Model, path: str | PathLike) -> None:
-    """Write a model in the format of the suffix. An existing file is replaced whole or not at all."""
+    """Write a model in the format of the suffix. A file is replaced whole or not at all."""
     if not isinstance(model, Model):
         raise TypeError(f"Expected a model, not {type(model).__name__}. Call save(model, path).")
     path = Path(path)

@@ -1,11 +1,13 @@
 """Our own format: a NumPy archive of a model's arguments, with a version and no pickle."""
 
 import zipfile
-import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 
 from mfjax.arrays import first_true
 from mfjax.models.base import Model
@@ -76,22 +78,24 @@ def _lists(kind: type[Model], arrays: dict[str, np.ndarray]) -> dict[str, list]:
 
 def _read_arrays(path: Path) -> dict[str, np.ndarray]:
     with path.open("rb") as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                size = sum(member.file_size for member in archive.infolist())
-        except zipfile.BadZipFile:
-            raise ValueError(
-                "it is not a whole .npz archive: it is cut off, or in another format. "
-                "Copy or save it again."
-            ) from None
+        with _archive_errors():
+            size = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
         require_memory(3 * size, "Reading it", "Save the batch in parts.")
-        try:
-            file.seek(0)
-            return {k: np.asarray(v) for k, v in np.load(file, allow_pickle=False).items()}
-        except (zipfile.BadZipFile, zlib.error, EOFError, MemoryError, ValueError) as error:
-            raise ValueError(
-                f"its arrays cannot be read ({error}). Save it with mf.save."
-            ) from None
+        with _archive_errors():
+            return {
+                name: np.asarray(array) for name, array in NpzFile(file, allow_pickle=False).items()
+            }
+
+
+@contextmanager
+def _archive_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # zipfile, zlib and NumPy's header parser each have several kinds
+        raise ValueError(
+            f"it cannot be read as arrays ({error}). It is cut off, damaged, or in another "
+            "format: copy it again, or save the model with mf.save."
+        ) from None
 
 
 def _check_finite(kind: type[Model], arrays: dict[str, np.ndarray]) -> None:

@@ -72,6 +72,10 @@ class Graph(Structure):
         return reverse
 
     @cached_property
+    def is_forest(self) -> bool:
+        return is_forest(self.edges, self.size)
+
+    @cached_property
     def tree_chances(self) -> Float[np.ndarray, " e"]:
         return tree_chances(self.edges, self.size)
 
@@ -142,6 +146,15 @@ def plan_slots(owner: np.ndarray, neighbour: np.ndarray, size: int) -> Slots:
     of_end = np.empty_like(ends)
     of_end[ends] = slot
     return Slots(width, neighbours, edges, owner[spills], of_end)
+
+
+def is_forest(edges: Int[np.ndarray, "e 2"], size: int) -> bool:
+    if len(edges) >= size:
+        return False
+    from scipy.sparse import coo_array, csgraph
+
+    adjacency = coo_array((np.ones(len(edges)), tuple(edges.T)), shape=(size, size))
+    return csgraph.connected_components(adjacency, directed=False)[0] == size - len(edges)
 
 
 def tree_chances(edges: Int[np.ndarray, "e 2"], size: int) -> Float[np.ndarray, " e"]:

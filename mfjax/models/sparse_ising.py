@@ -75,6 +75,10 @@ class SparseCouplings(PairCouplings):
         # Not a bound method: it is a static argument, and must hold no traced array.
         self.multiply = partial(_multiply, graph)  # type: ignore[method-assign]
 
+    @property
+    def is_forest(self) -> bool:  # type: ignore[override]
+        return self.graph.is_forest
+
     def spread(self, vector: Spins) -> Float[Array, " slots"]:
         return take(vector, self.graph.slot_owner)
 

@@ -38,6 +38,7 @@ class PairCouplings:
     """Pairwise interactions: a symmetric matrix with an empty diagonal."""
 
     entries: Array
+    is_forest = False  # as far as the structure shows
 
     def multiply(self, entries: Array, vector: Spins) -> Spins:
         """Multiply by the matrix with this pattern and these `entries`."""

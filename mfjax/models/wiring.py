@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from mfjax.models.graph import tree_chances
+from mfjax.models.graph import is_forest, tree_chances
 from mfjax.models.ports import Ports
 from mfjax.models.structure import Structure, number_subsets
 
@@ -129,6 +129,11 @@ class Wiring(Structure):
             for used in factors:
                 used.add(colours[-1])
         return np.array(colours, np.int32)
+
+    @cached_property
+    def is_forest(self) -> bool:
+        paths = [g.scopes[:, a : a + 2] for g in self.links for a in range(len(g.shape) - 1)]
+        return not paths or is_forest(np.concatenate(paths), self.size)
 
     @cached_property
     def tree_chances(self) -> list[Float[np.ndarray, " f"]]:

@@ -34,6 +34,8 @@ Scalar = Float[Array, ""]
 class Network(Protocol):
     """Messages are logarithms, in one array. An infinite one is a certainty, and final."""
 
+    is_forest: bool  # if so, plain propagation ends, however long the residual stands still
+
     def field(self, messages: Vector) -> Vector:
         """Return the log-beliefs."""
 
@@ -46,8 +48,8 @@ class Network(Protocol):
     def residual(self, field: Vector, old: Vector, new: Vector) -> Scalar:
         """Measure a change of the messages, which can cancel out in the field."""
 
-    def is_brittle(self) -> Any:
-        """Say whether undamped messages could harden before they have been answered."""
+    def is_constrained(self) -> Any:
+        """Say whether some joint states are forbidden."""
 
     def stiffness(self) -> Vector:
         """Return about how many neighbours each entry of the field answers to."""
@@ -107,10 +109,13 @@ def propagate(
     high, no = jnp.asarray(jnp.inf, start.dtype), jnp.bool_(False)
     network, one = network_of(problem), jnp.ones_like(high)
     progress, field = _Progress(high, jnp.int32(0)), network.field(start)
-    rate = jnp.where(network.is_brittle(), DAMPED, one)
-    plain = _Plain(start, field, jnp.zeros_like(field), one, one, rate, one, progress, high, no)
-    root = search(lambda p: partial(_plain, network_of(p), stopping.tol), problem, plain, stopping)
-    if stopping.max_steps <= DAMPED_PATIENCE:
+    plain = _Plain(start, field, jnp.zeros_like(field), one, one, one, one, progress, high, no)
+    # Hard constraints make many optima and long plateaus, where an early nudge would choose.
+    nudge = jnp.where(network.is_constrained(), min(NUDGE, 100 * stopping.tol), NUDGE)
+    root = search(
+        lambda p: partial(_plain, network_of(p), stopping.tol), problem, plain, stopping, nudge
+    )
+    if network.is_forest or stopping.max_steps <= DAMPED_PATIENCE:
         return root
     stuck = ~root.converged & (root.steps + STRIDE <= stopping.max_steps) & (root.residual < high)
 
@@ -119,7 +124,9 @@ def propagate(
         past = jnp.zeros((window(start.size), start.size + field.size), start.dtype)
         walk = _Extrapolated(root.state, field, past, past, jnp.int32(0), progress, high, ~stuck)
         strides = stopping._replace(max_steps=(stopping.max_steps - root.steps) // STRIDE - 1)
-        found = search(lambda p: partial(_extrapolated, network_of(p)), problem, walk, strides)
+        found = search(
+            lambda p: partial(_extrapolated, network_of(p)), problem, walk, strides, nudge
+        )
         return select(stuck, found._replace(steps=root.steps + STRIDE * (found.steps + 1)), root)
 
     return lax.cond(anywhere(stuck), extrapolate, lambda: root)
@@ -141,8 +148,10 @@ def _plain(network: Network, tol: float, old: _Plain, turn: Turn) -> _Plain:
         lambda: network.residual(old.field, old.state, messages) / rate,
         lambda: change,
     )
-    # After a leap, the residual of the point before says nothing of the new one.
     residual = jnp.where(change <= tol, jnp.maximum(change, residual), change)
+    if network.is_forest:
+        return old._replace(state=messages, field=field, residual=residual)
+    # After a leap, the residual of the point before says nothing of the new one.
     residual = jnp.where(old.leap > 1, jnp.maximum(residual, 2 * tol), residual)
 
     length, overlap = inner(drift, drift), inner(drift, old.drift)

@@ -26,7 +26,7 @@ class Turn(NamedTuple):
     steps: Int[Array, ""]  # taken so far; at -1, the scheme only evaluates its start
     nudge_now: Bool[Array, ""]
     running: Bool[Array, ""]  # in a batch, a member that has stopped may be stepped in vain
-    lean: Float[Array, ""]  # the sign to give to fields that have none
+    push: Float[Array, ""]  # the length of the nudge, with the sign for fields that have none
 
     @property
     def first(self) -> Bool[Array, ""]:
@@ -34,10 +34,9 @@ class Turn(NamedTuple):
 
     def nudge(self, field: Vector) -> Vector:
         """Push each field outwards by an irregular amount, which never overrules a weak field."""
-        lengths = NUDGE * np.random.default_rng(0).uniform(0.1, 1.5, field.shape).astype(
-            field.dtype
-        )
-        inwards = jnp.where(field == 0, self.lean, field) < 0
+        shares = np.random.default_rng(0).uniform(0.1, 1.5, field.shape).astype(field.dtype)
+        lengths = jnp.abs(self.push) * shares
+        inwards = jnp.where(field == 0, self.push, field) < 0
         return jnp.where(self.nudge_now, jnp.where(inwards, -lengths, lengths), 0)
 
 
@@ -51,7 +50,7 @@ class _Search(NamedTuple):
     walk: Walk
     steps: Int[Array, ""]
     nudge_now: Bool[Array, ""]
-    lean: Float[Array, ""]
+    push: Float[Array, ""]
     nudged: Bool[Array, ""]
     first_log_z: Float[Array, ""]
     first_residual: Float[Array, ""]
@@ -67,8 +66,10 @@ def distance(change: Vector, field: Vector) -> Float[Array, ""]:
     return largest(change / jnp.maximum(1, jnp.abs(field)))
 
 
-def search(scheme: Scheme, problem: Any, start: Walk, stopping: Stopping) -> Root:
-    """Run the step that `scheme(problem)` returns, until the residual is small at a stable point."""
+def search(
+    scheme: Scheme, problem: Any, start: Walk, stopping: Stopping, nudge: Any = NUDGE
+) -> Root:
+    """Run the step that `scheme(problem)` returns, to a small residual at a stable point."""
 
     tol = stopping.tol  # not `stopping`, whose `max_steps` may be traced
 
@@ -76,12 +77,12 @@ def search(scheme: Scheme, problem: Any, start: Walk, stopping: Stopping) -> Roo
         advance = scheme(problem)
 
         def step(old: _Search) -> _Search:
-            turn = Turn(old.steps, old.nudge_now, old.running, old.lean)
+            turn = Turn(old.steps, old.nudge_now, old.running, old.push)
             walk, first, steps = advance(old.walk, turn), turn.first, old.steps + 1
             solved = walk.residual <= tol
             first_residual = jnp.where(first, walk.residual, old.first_residual)
             limit = old.max_steps + jnp.where(first_residual <= tol, TRIAL_STEPS, 0)
-            closing_in = ~first & (walk.residual < jnp.minimum(NUDGE, old.walk.residual))
+            closing_in = ~first & (walk.residual < jnp.minimum(abs(old.push), old.walk.residual))
             nudged = old.nudged | old.nudge_now
             nudge_now = ~nudged & (solved | closing_in & (steps + RECOVERY_STEPS <= limit))
             stuck = ~jnp.isfinite(walk.residual) | getattr(walk, "stuck", False)
@@ -102,7 +103,7 @@ def search(scheme: Scheme, problem: Any, start: Walk, stopping: Stopping) -> Roo
         walk=start,
         steps=jnp.int32(-1),
         nudge_now=no,
-        lean=jnp.sum(origin),
+        push=jnp.where(jnp.sum(origin) < 0, -nudge, nudge).astype(origin.dtype),
         nudged=no,
         first_log_z=start.log_z,
         first_residual=start.residual,

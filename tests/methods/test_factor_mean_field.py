@@ -91,7 +91,7 @@ def test_it_says_when_it_finds_no_feasible_start():
 
 @pytest.mark.parametrize(("method", "zeros"), [(mf.Naive(), 0.15), (mf.TAP(), 0)])
 def test_derivatives(method, zeros):
-    cardinalities, scopes = [2, 3, 3], [(0, 1), (2, 1, 0)]
+    cardinalities, scopes = [3, 3, 3], [(0, 1), (2, 1), (1, 0)]
     factors = oracles.random_factors(cardinalities, scopes, 0.5, zeros, seed=2)
     changes = oracles.random_factors(cardinalities, scopes, seed=1)
 
@@ -104,7 +104,8 @@ def test_derivatives(method, zeros):
 
 
 def test_covariance_past_two_states():
-    model, factors = graph(strength=0.02)
+    factors = oracles.random_factors(CARDINALITIES, [(0,), (0, 1), (4, 1), (2, 4)], 0.02)
+    model = mf.FactorGraph(CARDINALITIES, factors)
     exact = oracles.Joint(CARDINALITIES, factors).covariance()
     assert_allclose(mf.covariance(model, mf.Exact()), exact, atol=1e-12)
     whole = mf.covariance(model, mf.TAP())

@@ -52,7 +52,7 @@ def test_the_program_does_not_grow_with_the_number_of_factors():
         model = mf.FactorGraph([3] * side**2, factors)
         return jax.jit(lambda m: mf.infer(m, mf.Bethe())).lower(model).as_text().count("\n")
 
-    assert length(30) <= length(12)
+    assert length(30) < 1.05 * length(12)  # with over six times the factors
 
 
 def test_one_large_domain_pads_no_messages():

@@ -21,6 +21,7 @@ Scalar = Float[Array, ""]
 class FactorNetwork:
     def __init__(self, system: FactorSystem, reweighted: bool) -> None:
         self.system, self.wiring, self.ports = system, system.wiring, system.wiring.ports
+        self.is_forest = self.wiring.is_forest
         self.chances: list[Any] = [1] * len(self.wiring.links)
         self.end_chances: Any = 1
         if reweighted:
@@ -56,7 +57,7 @@ class FactorNetwork:
         scale = per_block(self.ports.blocks, sum_rows, jnp.exp(belief) * finite_part(new - old))
         return largest(_visible(belief, new - old - scale))
 
-    def is_brittle(self) -> Bool[Array, ""]:
+    def is_constrained(self) -> Bool[Array, ""]:
         return self.system.couplings.has_zeros()
 
     def stiffness(self) -> States:

@@ -19,7 +19,7 @@ class MatchingNetwork:
     """The state is what the columns send; what the rows reply follows from it."""
 
     def __init__(self, system: MatchingSystem, reweighted: bool) -> None:
-        self.system = system
+        self.system, self.is_forest = system, False
 
     def silence(self) -> Vector:
         return jnp.zeros_like(self.system.log_weights)
@@ -47,8 +47,8 @@ class MatchingNetwork:
         rising = jnp.clip(-jnp.sign(field) * change, 0, 1) ** 3
         return jnp.maximum(largest(settled), largest(rising))
 
-    def is_brittle(self) -> bool:
-        return False
+    def is_constrained(self) -> bool:
+        return True
 
     def stiffness(self) -> Vector:
         return self.silence()
@@ -66,7 +66,7 @@ class MatchingNetwork:
         total -= jnp.sum(jnp.where(jnp.isfinite(field), jax.nn.softplus(finite_part(field)), 0))
         from_columns = finite_part(messages)
         sides = (
-            (open_field - from_columns + finite_part(system.log_weights), system.column_slack, 0),
+            (open_field - from_columns, system.column_slack, 0),
             (
                 jnp.where(jnp.isfinite(field), system.log_weights + from_columns, -jnp.inf),
                 system.row_slack,

@@ -93,7 +93,7 @@ class Bethe(Method):
 
 
 class TreeReweighted(Bethe):
-    """Tree-reweighted propagation on pairwise models. Once converged, its ln Z is an upper bound."""
+    """Tree-reweighted propagation on pairwise models. Its converged ln Z is an upper bound."""
 
     REWEIGHTED = True
 

@@ -22,6 +22,7 @@ class PairNetwork:
             self.offset += jnp.sum(seen * (system.h + pull / 2))
             free = self.graph.spread(system.free)
             w = jnp.where(free & self.graph.reverse(free), w, 0)
+        self.is_forest = self.graph.is_forest
         self.chances = self.graph.tree_chances() if reweighted else 1
         self.w = w / self.chances
 
@@ -48,7 +49,7 @@ class PairNetwork:
     def residual(self, field: Spins, old: Vector, new: Vector) -> Scalar:
         return distance(new - old, old)
 
-    def is_brittle(self) -> bool:
+    def is_constrained(self) -> bool:
         return False
 
     def stiffness(self) -> Spins:
