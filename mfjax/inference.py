@@ -92,7 +92,7 @@ def plefka_terms(model: Model, order: int, mean: Any) -> Float[Array, "*batch or
     return _at_mean(_terms, Plefka(order), model, as_mean(model, mean))
 
 
-def _apply_map(method: MeanField, model: Model, mean: Any) -> Float[Array, "*batch n"]:
+def _apply_map(method: Method, model: Model, mean: Any) -> Float[Array, "*batch n"]:
     return _at_mean(_next_mean, method, model, as_mean(model, mean))
 
 

@@ -87,8 +87,8 @@ def prepare(
     if not isinstance(max_steps, numbers.Integral) or max_steps < 0:
         raise ValueError(f"max_steps must be a plain whole number from 0 up, not {max_steps}.")
     tol = default_tol(model.dtype) if tol is None else float(tol)
-    job = Job(Problem(model, as_evidence(model, evidence)), _as_start(model, method, init))
-    return job, Stopping(tol, min(int(max_steps), 2**30))
+    problem = Problem(model, as_evidence(model, evidence), model.plan(method.PASSES_MESSAGES))
+    return Job(problem, _as_start(model, method, init)), Stopping(tol, min(int(max_steps), 2**30))
 
 
 def as_mean(model: Model, mean: Any, name: str = "mean") -> Float[Array, "*batch n"]:

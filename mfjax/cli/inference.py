@@ -75,7 +75,7 @@ def contradiction(path: Path, evidence_path: Path | None) -> ValueError:
 def plain(values: Any) -> Any:
     """Convert to lists, with None for the numbers that JSON does not have."""
     values = np.asarray(values)
-    return np.where(np.isfinite(values), values, None).tolist()  # type: ignore[call-overload]
+    return np.where(np.isfinite(values), values, np.array(None)).tolist()
 
 
 def _as_object(result: Result, model: Model) -> dict[str, Any]:

@@ -17,9 +17,7 @@ MOST_ENTRIES = 2**26  # in all the tables, which a short file can declare withou
 
 def read(path: Path) -> Model:
     """Variables are numbered in the order of their labels."""
-    text = read_text(path)
-    title = re.match(r"\s*(?:[^\W\d].*\s*)*", text)
-    words = Words(text[title.end() :])  # type: ignore[index]
+    words = Words(re.sub(r"\A\s*(?:[^\W\d].*\s*)*", "", read_text(path)))  # past any title
     count = words.integer("the number of factors")
     states: dict[int, int] = {}
     factors, room = [], MOST_ENTRIES

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from mfjax.models.base import Model
 from mfjax.models.problem import Problem
 from mfjax.solve.batch import jacobian
-from mfjax.solve.implicit import Stopping
+from mfjax.solve.implicit import Root, Stopping
 
 
 @jax.tree_util.register_dataclass
@@ -44,6 +44,12 @@ class Result:
     factor_marginals: Any = None
     messages: Float[Array, "*batch messages"] | None = None
 
+    @classmethod
+    def at(cls, root: Root, mean: Array, marginals: Array, method: "Method", **more: Any) -> Self:
+        return cls(
+            mean, marginals, root.log_z, root.converged, root.steps, root.residual, method, **more
+        )
+
     @property
     def contradiction(self) -> Bool[Array, " *batch"]:
         """Whether it is proven that no state is possible, so that Z = 0."""
@@ -68,7 +74,9 @@ class Start(NamedTuple):
 
     @property
     def ranks(self) -> Any:
-        return self._make([2, None if self.messages is None else 1])
+        return jax.tree.unflatten(
+            jax.tree.structure(self), [2] if self.messages is None else [2, 1]
+        )
 
 
 def no_tilt(model: Model) -> Float[Array, " s"]:
@@ -79,6 +87,7 @@ class Method:
     """A small immutable value that solves one member of a batch."""
 
     MAX_STEPS: ClassVar[int] = 5000
+    PASSES_MESSAGES: ClassVar[bool] = False
 
     @property
     def name(self) -> str:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from mfjax.arrays import inner, select
+from mfjax.arrays import inner, or_nan, select
 from mfjax.methods.base import Method, Result, Start
 from mfjax.methods.feasible import find_support
 from mfjax.models.factor_graph import FactorGraph
@@ -61,16 +61,19 @@ class MeanField(Method):
         root = implicit.solve(self, stopping, problem, start)
         if support is not None:
             # Without a support the bound is -inf. The residual says whether that is the truth.
-            residual = jnp.where(support.impossible, 0, jnp.full_like(root.residual, jnp.inf))
-            missed = root._replace(log_z=-jnp.inf, converged=False, residual=residual)
-            root = select(support.found, root, missed)
-            root = select(problem.has_nan(), missed._replace(log_z=jnp.nan), root)
+            high, broken = jnp.full_like(root.residual, jnp.inf), problem.has_nan()
+            missed = root._replace(
+                log_z=or_nan(~broken, -high),
+                converged=jnp.bool_(False),
+                residual=jnp.where(support.impossible, 0, high),
+            )
+            root = select(support.found & ~broken, root, missed)
         return root, problem
 
     def solve(self, problem: Problem, init: Start | None, stopping: Stopping) -> Result:
-        (field, *rest), problem = self.root(problem, init, stopping)
+        root, problem = self.root(problem, init, stopping)
         system = problem.system()
-        return Result(system.expectation(field), system.marginals(field), *rest, self)
+        return Result.at(root, system.expectation(root.state), system.marginals(root.state), self)
 
     def minimise(
         self, landscape: Landscape, problem: Problem, start: Vector, stopping: Stopping

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
@@ -129,6 +130,10 @@ class Model:
         """The most variables that interact at once."""
         return 2
 
+    def plan(self, for_messages: bool) -> Any:
+        """Return index arrays to pass as arguments: as constants they are copied many times."""
+        return None
+
     def is_canonical(self) -> Bool[Array, ""] | None:
         """Say, for the whole batch, whether a costly tidying of the parameters can be skipped."""
         return None
@@ -145,6 +150,11 @@ class Model:
 
     def _describe(self) -> str:
         return f"{self.size:,} variables"
+
+
+def derived(getter: Callable[[Any], Any]) -> Any:
+    """Declare an argument of a model that is stored in another form."""
+    return property(getter)
 
 
 def as_parameters(**named: Any) -> list[Array]:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mfjax.arrays import is_traced
 from mfjax.errors import TooLargeError
-from mfjax.models.base import Model, as_real, common_dtype, on_device
+from mfjax.models.base import Model, as_real, common_dtype, derived, on_device
 from mfjax.models.factors import FactorSystem, factor_system
 from mfjax.models.structure import as_indices, check_scopes
 from mfjax.models.wiring import Wiring
@@ -19,7 +19,7 @@ from mfjax.models.wiring import Wiring
 MOST_STATES = 10**8  # of all the variables together
 
 
-@dataclass(frozen=True, init=False, eq=False, repr=False)
+@dataclass(frozen=True, init=False, eq=False, repr=False, kw_only=True)
 class FactorGraph(Model):
     """Variables x_i in {0, ..., K_i - 1} with p(x) ∝ exp(Σ_C log_table_C(x_C) + offset).
 
@@ -30,8 +30,8 @@ class FactorGraph(Model):
 
     RANKS = {"_tables": 1, "offset": 0}
 
-    cardinalities: Int[np.ndarray, " n"] = property(lambda self: self.wiring.cardinalities)  # type: ignore[assignment]
-    factors: list[tuple[np.ndarray, Array]] = property(  # type: ignore[assignment]
+    cardinalities: Int[np.ndarray, " n"] = derived(lambda self: self.wiring.cardinalities)
+    factors: list[tuple[np.ndarray, Array]] = derived(
         lambda self: unstack(
             list(zip(self.wiring.stacks, self.stacked_tables)), self.wiring.entries
         )

@@ -3,9 +3,11 @@
 from functools import cached_property
 from typing import NamedTuple
 
+import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
+from mfjax.arrays import Tree
 from mfjax.models.structure import Structure, check_scopes
 
 _SCATTER_COST = 4  # of one scattered entry, in gathered ones
@@ -20,11 +22,17 @@ class Slots(NamedTuple):
     at the edge one past the last.
     """
 
-    width: int
-    neighbour: Int[np.ndarray, " slots"]
-    edge: Int[np.ndarray, " slots"]
-    spill_owner: Int[np.ndarray, " spill"]
-    of_end: Int[np.ndarray, " ends"]  # the slot of each entry of the flattened edges
+    neighbour: Int[Array, " slots"]
+    edge: Int[Array, " slots"]
+    spill_owner: Int[Array, " spill"]
+
+
+class Directions(NamedTuple):
+    """The slots as directed edges."""
+
+    owner: Int[Array, " slots"]
+    reverse: Int[Array, " slots"]  # an empty slot is its own reverse
+    forward: Int[Array, " e"]  # the slot at the first vertex of each edge
 
 
 class Wedges(NamedTuple):
@@ -57,19 +65,19 @@ class Graph(Structure):
 
     @cached_property
     def slots(self) -> Slots:
-        return plan_slots(self.edges.ravel(), self.edges[:, ::-1].ravel(), self.size)
+        slot, count, spill_owner = _assign_slots(self.edges.ravel(), self.size)
+        neighbour = np.resize(np.arange(self.size, dtype=np.int32), count)
+        edge = np.full(count, len(self.edges), np.int32)
+        neighbour[slot], edge[slot] = self.edges[:, ::-1], np.arange(len(slot))[:, None]
+        return _on_device(Slots(neighbour, edge, spill_owner))  # type: ignore[arg-type]
 
     @cached_property
-    def slot_owner(self) -> Int[np.ndarray, " slots"]:
-        return self.slots.neighbour[self.reverse_slots]
-
-    @cached_property
-    def reverse_slots(self) -> Int[np.ndarray, " slots"]:
-        """The slot of each edge's other end. An empty slot is its own reverse."""
-        ends = self.slots.of_end.reshape(-1, 2)
-        reverse = np.arange(len(self.slots.edge), dtype=np.int32)
-        reverse[ends] = ends[:, ::-1]
-        return reverse
+    def directions(self) -> Directions:
+        slot, count, _ = _assign_slots(self.edges.ravel(), self.size)
+        owner = np.resize(np.arange(self.size, dtype=np.int32), count)
+        reverse = np.arange(count, dtype=np.int32)
+        owner[slot], reverse[slot] = self.edges, slot[:, ::-1]
+        return _on_device(Directions(owner, reverse, slot[:, 0]))  # type: ignore[arg-type]
 
     @cached_property
     def is_forest(self) -> bool:
@@ -123,29 +131,27 @@ class Graph(Structure):
         return np.minimum(a, b).astype(np.int64) * self.size + np.maximum(a, b)
 
 
-def plan_slots(owner: np.ndarray, neighbour: np.ndarray, size: int) -> Slots:
-    degree = np.bincount(owner, minlength=size)
+def _assign_slots(
+    owner: Int[np.ndarray, " ends"], size: int
+) -> tuple[Int[np.ndarray, "e 2"], int, Int[np.ndarray, " spill"]]:
+    """Return the slot of each end, the number of slots, and the owners of those past the table."""
+    degree = np.bincount(owner, minlength=size).astype(np.int32)
     width = 0
     while width < _WIDEST and np.count_nonzero(degree > width) * _SCATTER_COST > size:
         width += 1
 
-    ends = np.argsort(owner, kind="stable").astype(np.int32)
-    owner = owner[ends]
-    rank = (
-        np.arange(len(ends), dtype=np.int32) - (np.cumsum(degree) - degree).astype(np.int32)[owner]
-    )
-    spills = rank >= width
-    slot = np.where(
-        spills, width * size - 1 + np.cumsum(spills, dtype=np.int32), rank * size + owner
-    )
+    rank = np.empty_like(owner)
+    rank[np.argsort(owner, kind="stable")] = np.arange(len(owner), dtype=np.int32)
+    rank -= (np.cumsum(degree, dtype=np.int32) - degree)[owner]
+    spills = np.flatnonzero(rank >= width)
+    slot = rank * size + owner
+    slot[spills] = width * size + np.arange(len(spills))
+    return slot.reshape(-1, 2), width * size + len(spills), owner[spills]
 
-    count = width * size + np.count_nonzero(spills)
-    neighbours = np.arange(count, dtype=np.int32) % size
-    edges = np.full(count, len(ends) // 2, np.int32)
-    neighbours[slot], edges[slot] = neighbour[ends], ends // 2
-    of_end = np.empty_like(ends)
-    of_end[ends] = slot
-    return Slots(width, neighbours, edges, owner[spills], of_end)
+
+def _on_device(arrays: Tree) -> Tree:
+    with jax.ensure_compile_time_eval():  # they are cached, so they must outlive any trace
+        return jax.device_put(arrays)
 
 
 def is_forest(edges: Int[np.ndarray, "e 2"], size: int) -> bool:

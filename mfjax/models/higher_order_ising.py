@@ -10,13 +10,13 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from mfjax.arrays import einsum, inner, scatter_sum, take
-from mfjax.models.base import as_parameters
+from mfjax.models.base import as_parameters, derived
 from mfjax.models.factors import FactorSystem
 from mfjax.models.spins import Scalar, SpinModel, Spins, check_fields
 from mfjax.models.structure import Structure, as_indices, check_scopes, number_subsets
 
 
-@dataclass(frozen=True, init=False, eq=False, repr=False)
+@dataclass(frozen=True, init=False, eq=False, repr=False, kw_only=True)
 class HigherOrderIsing(SpinModel):
     """Spins s in {-1, +1} with p(s) ∝ exp(h·s + Σ_C w_C Π_{i∈C} s_i + offset).
 
@@ -27,7 +27,7 @@ class HigherOrderIsing(SpinModel):
     RANKS = {"h": 1, "_weights": 1, "offset": 0}
 
     h: Float[Array, "*batch n"]
-    terms: list[tuple[Int[np.ndarray, "t k"], Float[Array, "*batch t"]]] = property(  # type: ignore[assignment]
+    terms: list[tuple[Int[np.ndarray, "t k"], Float[Array, "*batch t"]]] = derived(
         lambda self: list(zip(self._structure.indices, self._weights))
     )
     offset: Float[Array, " *batch"]
@@ -53,7 +53,7 @@ class HigherOrderIsing(SpinModel):
             offset, h.dtype, h=h, _weights=weights, _structure=Hypergraph.of(h.shape[-1], *sets)
         )
 
-    def couplings(self, canonical: Any = None) -> "SetCouplings":
+    def couplings(self, problem: Any) -> "SetCouplings":
         return SetCouplings(self._structure, [weights for _, weights in self.terms])
 
     def sets(self) -> list[tuple[np.ndarray, Float[Array, "*batch t"]]]:
@@ -96,7 +96,7 @@ class SetCouplings:
 
     def energy(self, mean: Spins) -> Scalar:
         return sum(
-            (inner(w, math.prod(take(mean, spins) for spins in sets.T)) for sets, w in self.terms),
+            (math.prod((take(mean, i) for i in sets.T), start=w).sum() for sets, w in self.terms),
             jnp.zeros_like(mean, shape=()),
         )
 

@@ -16,7 +16,7 @@ _HOST_CHECK_SIZE = 2**16  # below this many couplings, NumPy beats a dispatch an
 _SLOW_TRANSPOSE = 128  # spins, from which a transposition costs as much as several steps
 
 
-@dataclass(frozen=True, init=False, eq=False, repr=False)
+@dataclass(frozen=True, init=False, eq=False, repr=False, kw_only=True)
 class Ising(SpinModel):
     """Spins s in {-1, +1} with p(s) ∝ exp(h·s + ½ sᵀws + offset).
 
@@ -48,16 +48,16 @@ class Ising(SpinModel):
             _is_symmetric(jax.lax.stop_gradient(self.w)) if self.size >= _SLOW_TRANSPOSE else None
         )
 
-    def couplings(self, canonical: Bool[Array, ""] | None = None) -> "DenseCouplings":
+    def couplings(self, problem: Any) -> "DenseCouplings":
         def hollow(w: Array) -> Array:
             return jnp.where(jnp.eye(self.size, dtype=bool), 0, w)
 
         def symmetrised(w: Array) -> Array:
             return hollow((w + w.T) / 2)
 
-        if canonical is None:
+        if problem.canonical is None:
             return DenseCouplings(symmetrised(self.w))
-        return DenseCouplings(jax.lax.cond(canonical, hollow, symmetrised, self.w))
+        return DenseCouplings(jax.lax.cond(problem.canonical, hollow, symmetrised, self.w))
 
     def constant(self) -> Scalar:
         return self.offset + jnp.sum(jnp.diagonal(self.w, axis1=-2, axis2=-1), axis=-1) / 2
@@ -72,12 +72,7 @@ class Ising(SpinModel):
 
 class DenseCouplings(PairCouplings):
     def __init__(self, matrix: Float[Array, "n n"]) -> None:
-        self.entries = matrix
-
-    @staticmethod
-    def multiply(entries: Float[Array, "n n"], vector: Spins) -> Spins:
-        # The matrix is symmetric, and each side is the faster one on the CPU at its sizes.
-        return matmul(vector, entries) if len(vector) < 32 else matmul(entries, vector)
+        self.entries, self.multiply = matrix, jax.tree_util.Partial(_multiply)
 
     def spread(self, vector: Spins) -> Float[Array, "n n"]:
         return jnp.broadcast_to(vector[:, None], self.entries.shape)
@@ -101,6 +96,11 @@ class DenseCouplings(PairCouplings):
         within_left = einsum("ai,ij,aj->a", left, w[:p, :p], left) / 2
         within_right = einsum("bi,ij,bj->b", right, w[p:, p:], right) / 2
         return within_left[:, None] + within_right + einsum("ai,ij,bj->ab", left, w[:p, p:], right)
+
+
+def _multiply(matrix: Float[Array, "n n"], vector: Spins) -> Spins:
+    # The matrix is symmetric, and each side is the faster one on the CPU at its sizes.
+    return matmul(vector, matrix) if len(vector) < 1024 else matmul(matrix, vector)
 
 
 def _asymmetry(w: np.ndarray) -> Bool[np.ndarray, "*batch n n"]:

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from mfjax.arrays import first_true, is_traced, safe_log
 from mfjax.errors import TooLargeError
-from mfjax.models.base import Model, as_parameters
+from mfjax.models.base import Model, as_parameters, derived
 from mfjax.models.factor_graph import FactorGraph
 
 _WIDEST_TABLE = 20
@@ -27,7 +27,7 @@ class MatchingSystem(NamedTuple):
         return MatchingSystem(self.log_weights.T, self.column_slack, self.row_slack, self.offset)
 
 
-@dataclass(frozen=True, init=False, eq=False, repr=False)
+@dataclass(frozen=True, init=False, eq=False, repr=False, kw_only=True)
 class Matchings(Model):
     """Matchings of rows to columns, each as likely as the product of its edges' `weights`.
 
@@ -38,7 +38,7 @@ class Matchings(Model):
     RANKS = {"weights": 2, "offset": 0}
 
     weights: Float[Array, "*batch rows columns"]
-    perfect: bool = property(lambda self: self._structure)  # type: ignore[assignment]
+    perfect: bool = derived(lambda self: self._structure)
     offset: Float[Array, " *batch"]
 
     def __init__(self, weights: Any, perfect: bool = True, offset: Any = 0) -> None:

@@ -13,6 +13,7 @@ from mfjax.arrays import first_true, is_traced
 class Problem(NamedTuple):
     model: Any
     evidence: Float[Array, "*batch n"] | None = None
+    plan: Any = None  # see `Model.plan`
     canonical: Bool[Array, ""] | None = None  # see `Model.is_canonical`
     tilt: Float[Array, "n ..."] | None = None  # added to the fields, to differentiate in them
     support: Bool[Array, " states"] | None = None  # the states that a method has kept to

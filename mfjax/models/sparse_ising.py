@@ -4,22 +4,22 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from mfjax.arrays import scatter_sum, stored, take
-from mfjax.models.base import as_parameters
-from mfjax.models.graph import Graph
+from mfjax.models.base import as_parameters, derived
+from mfjax.models.graph import Directions, Graph, Slots
 from mfjax.models.ising import DenseCouplings
 from mfjax.models.spins import PairCouplings, Scalar, SpinModel, Spins, check_fields
 from mfjax.models.structure import as_indices
 
 
-@dataclass(frozen=True, init=False, eq=False, repr=False)
+@dataclass(frozen=True, init=False, eq=False, repr=False, kw_only=True)
 class SparseIsing(SpinModel):
     """Spins s in {-1, +1} with p(s) ∝ exp(h·s + Σ_e w_e s_i s_j + offset), for edges e = (i, j).
 
@@ -30,7 +30,7 @@ class SparseIsing(SpinModel):
     RANKS = {"h": 1, "w": 1, "offset": 0}
 
     h: Float[Array, "*batch n"]
-    edges: Int[np.ndarray, "e 2"] = property(lambda self: self._structure.edges)  # type: ignore[assignment]
+    edges: Int[np.ndarray, "e 2"] = derived(lambda self: self._structure.edges)
     w: Float[Array, "*batch e"]
     offset: Float[Array, " *batch"]
 
@@ -52,8 +52,12 @@ class SparseIsing(SpinModel):
             )
         self._store(offset, h.dtype, h=h, w=w, _structure=Graph.of(h.shape[-1], edges))
 
-    def couplings(self, canonical: Any = None) -> "SparseCouplings":
-        return SparseCouplings(self._structure, self.w)
+    def plan(self, for_messages: bool) -> tuple[Slots, Directions | None]:
+        graph = self._structure
+        return graph.slots, graph.directions if for_messages else None
+
+    def couplings(self, problem: Any) -> "SparseCouplings":
+        return SparseCouplings(self._structure, self.w, *(problem.plan or self.plan(False)))
 
     def message_count(self) -> int:
         return 2 * len(self.edges)
@@ -69,37 +73,39 @@ class SparseIsing(SpinModel):
 
 
 class SparseCouplings(PairCouplings):
-    def __init__(self, graph: Graph, w: Float[Array, " e"]) -> None:
-        self.graph, self.w = graph, w
-        self.entries = take(jnp.append(w, 0), graph.slots.edge)
-        # Not a bound method: it is a static argument, and must hold no traced array.
-        self.multiply = partial(_multiply, graph)  # type: ignore[method-assign]
+    def __init__(self, graph: Graph, w: Float[Array, " e"], slots: Slots, directions: Any) -> None:
+        self.graph, self.w, self.slots, self.directions = graph, w, slots, directions
+        self.entries = self._by_slot(w, 0)
+        self.multiply = jax.tree_util.Partial(_multiply, slots)
+
+    def _by_slot(self, values: Any, empty: float) -> Float[Array, " slots"]:
+        return take(jnp.append(values, empty), self.slots.edge)
 
     @property
     def is_forest(self) -> bool:  # type: ignore[override]
         return self.graph.is_forest
 
     def spread(self, vector: Spins) -> Float[Array, " slots"]:
-        return take(vector, self.graph.slot_owner)
+        return take(vector, self.directions.owner)
 
     def collect(self, entries: Float[Array, " slots"]) -> Spins:
-        return _collect(self.graph, lambda part: entries[part])
+        return _collect(self.slots, self.graph.size, lambda part: entries[part])
 
     def reverse(self, entries: Float[Array, " slots"]) -> Float[Array, " slots"]:
-        return stored(take(entries, self.graph.reverse_slots))
+        return stored(take(entries, self.directions.reverse))
 
     def by_pair(self, entries: Float[Array, " slots"]) -> Float[Array, " e"]:
-        return take(entries, self.graph.slots.of_end[::2])
+        return take(entries, self.directions.forward)
 
-    def tree_chances(self) -> Float[np.ndarray, " slots"]:
-        return np.append(self.graph.tree_chances, 1).astype(self.w.dtype)[self.graph.slots.edge]
+    def tree_chances(self) -> Float[Array, " slots"]:
+        return self._by_slot(self.graph.tree_chances.astype(self.w.dtype), 1)
 
     def cycle_sum(self, vectors: dict[int, Spins], powers: dict[tuple[int, int], int]) -> Scalar:
         """Sum Π vectors Π w^powers over all indices, for a triangle or a plain square."""
         if len(vectors) == 4:
             return self._square_sum(next(iter(vectors.values())))
         corners, opposite = self.graph.triangles
-        total = 0
+        total = jnp.zeros_like(self.w, shape=())
         for places in itertools.permutations(range(3)):
             place = dict(zip(vectors, places))
             factors = [take(vectors[vertex], corners[place[vertex]]) for vertex in vectors]
@@ -129,14 +135,16 @@ class SparseCouplings(PairCouplings):
         return self.dense().cross_energy(left, right)
 
 
-def _multiply(graph: Graph, entries: Float[Array, " slots"], vector: Spins) -> Spins:
-    return _collect(graph, lambda part: entries[part] * take(vector, graph.slots.neighbour[part]))
+def _multiply(slots: Slots, entries: Float[Array, " slots"], vector: Spins) -> Spins:
+    return _collect(
+        slots, len(vector), lambda part: entries[part] * take(vector, slots.neighbour[part])
+    )
 
 
-def _collect(graph: Graph, values: Callable[[slice], Array]) -> Spins:
+def _collect(slots: Slots, size: int, values: Callable[[slice], Array]) -> Spins:
     """Sum over each vertex's slots a row at a time, so that no array of all of them is formed."""
-    slots, n = graph.slots, graph.size
-    total = scatter_sum(values(slice(slots.width * n, None)), slots.spill_owner, n)
-    for row in range(slots.width):
-        total += values(slice(row * n, (row + 1) * n))
+    table = len(slots.edge) - len(slots.spill_owner)
+    total = scatter_sum(values(slice(table, None)), slots.spill_owner, size)
+    for start in range(0, table, size):
+        total += values(slice(start, start + size))
     return total

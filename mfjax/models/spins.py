@@ -39,10 +39,8 @@ class PairCouplings:
 
     entries: Array
     is_forest = False  # as far as the structure shows
-
-    def multiply(self, entries: Array, vector: Spins) -> Spins:
-        """Multiply by the matrix with this pattern and these `entries`."""
-        raise NotImplementedError
+    # Multiplies a vector by the matrix with this pattern and the given entries.
+    multiply: jax.tree_util.Partial
 
     # Entries are also the directed edges, each held by the spin that it points to.
 
@@ -75,15 +73,15 @@ class PairCouplings:
         return self.quadratic(self.entries**2, 1 - mean**2) / 2
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
+@jax.custom_jvp
 def _quadratic(multiply: Callable[[Array, Spins], Spins], entries: Array, vector: Spins) -> Scalar:
     return inner(vector, multiply(entries, vector))
 
 
 @partial(_quadratic.defjvp, symbolic_zeros=True)
-def _quadratic_jvp(multiply: Callable, primals: Any, tangents: Any) -> tuple[Scalar, Scalar]:
+def _quadratic_jvp(primals: Any, tangents: Any) -> tuple[Scalar, Scalar]:
     # Autodiff does not know that the matrix is symmetric, and would multiply by it twice.
-    (entries, vector), (d_entries, d_vector) = primals, tangents
+    (multiply, entries, vector), (_, d_entries, d_vector) = primals, tangents
     product = multiply(entries, vector)
     change = jnp.zeros_like(vector, shape=())
     if not isinstance(d_vector, SymbolicZero):
@@ -108,12 +106,15 @@ class SpinSystem(NamedTuple):
     def where_free(self, values: Spins, observed: Any = 0) -> Spins:
         return values if self.evidence is None else jnp.where(self.free, values, observed)
 
-    normalised = where_free
+    def normalised(self, field: Spins) -> Spins:
+        return self.where_free(field)
 
     def mean(self, field: Spins) -> Spins:
         return self.where_free(jnp.tanh(field), self.evidence)
 
-    expectation = mean
+    def expectation(self, field: Spins) -> Spins:
+        """Return the mean that users see."""
+        return self.mean(field)
 
     def variance_times(self, field: Spins, vector: Spins) -> Spins:
         """Multiply by d mean / d field, which 1 - mean² would round to 0 for a saturated spin."""
@@ -159,12 +160,12 @@ class SpinModel(Model):
     def size(self) -> int:
         return self.h.shape[-1]
 
-    def couplings(self, canonical: Bool[Array, ""] | None = None) -> Couplings:
+    def couplings(self, problem: Any) -> Couplings:
         raise NotImplementedError
 
     def system(self, problem: Any) -> SpinSystem:
         h = self.h if problem.tilt is None else self.h + problem.tilt
-        return SpinSystem(h, self.couplings(problem.canonical), self.constant(), problem.evidence)
+        return SpinSystem(h, self.couplings(problem), self.constant(), problem.evidence)
 
     def sets(self) -> list[tuple[np.ndarray, Float[Array, "*batch t"]]]:
         """Return the interactions as (indices, weights), like `HigherOrderIsing.terms`."""

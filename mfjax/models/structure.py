@@ -25,7 +25,7 @@ class Structure:
         """Return the structure on `size` variables, reusing a recent one with its plans."""
         hasher = hashlib.sha256(repr((cls.__name__, size, [a.shape for a in indices])).encode())
         for array in indices:
-            hasher.update(np.ascontiguousarray(array))
+            hasher.update(array.ravel().data)
         digest = hasher.digest()
         structure = _RECENT.pop(digest, None)
         if structure is None:

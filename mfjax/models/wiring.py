@@ -171,7 +171,9 @@ class Wiring(Structure):
                 # Cells are laid out in the order of the variables, whatever that of the axes.
                 later = rank[rows][:, axes, None] < rank[rows][:, None, axes]
                 strides = np.where(later, shape, 1).prod(axis=2)
-                cells = first_cell[number] + np.moveaxis(np.indices(shape), 0, -1) @ strides.T
+                cells = (
+                    first_cell[number] + np.moveaxis(np.indices(shape.tolist()), 0, -1) @ strides.T
+                )
                 overlaps.append(Overlap(index, tuple(axes), rows, cells.astype(np.int32)))
             start += factors * 2**arity
         return overlaps, cell_count

@@ -18,7 +18,7 @@ Vector = Float[Array, " *state"]
 
 class Stopping(NamedTuple):
     tol: float
-    max_steps: int
+    max_steps: int | Int[Array, ""]
 
 
 class Root(NamedTuple):

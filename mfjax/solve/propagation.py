@@ -94,7 +94,9 @@ class _Extrapolated(NamedTuple):
     residual: Scalar
     stuck: Bool[Array, ""]
 
-    log_z = _Plain.log_z
+    @property
+    def log_z(self) -> Scalar:
+        return jnp.zeros_like(self.residual)
 
 
 def window(size: int) -> int:

@@ -30,6 +30,7 @@ class Bethe(Method):
     """Loopy belief propagation and the Bethe estimate of ln Z. Exact on trees."""
 
     MAX_STEPS = 10_000
+    PASSES_MESSAGES = True
     REWEIGHTED: ClassVar[bool] = False
 
     def network(self, problem: Problem) -> Any:
@@ -54,13 +55,13 @@ class Bethe(Method):
             start = finite_part(init.messages).reshape(start.shape)
         elif init is not None:
             start = network.messages_for(init.marginals)
-        messages, *rest = implicit.solve(self, stopping, problem, jax.lax.stop_gradient(start))
+        root = implicit.solve(self, stopping, problem, jax.lax.stop_gradient(start))
 
         network = self.network(problem.without_nan())
-        field = network.field(messages)
+        field, joint = network.field(root.state), network.factor_marginals(root.state)
         mean, marginals = network.expectation(field), network.marginals(field)
-        return Result(
-            mean, marginals, *rest, self, network.factor_marginals(messages), messages.ravel()
+        return Result.at(
+            root, mean, marginals, self, factor_marginals=joint, messages=root.state.ravel()
         )
 
     # The equation, as the implicit rule sees it.

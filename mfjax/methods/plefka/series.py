@@ -46,8 +46,8 @@ def pair_terms(couplings: Any, mean: Spins, order: int) -> list[Scalar]:
             return rest * multiply(matrix(link), vector(branch))
         if node.degrees == (1,):
             return mean
-        coefficients = map(float, vertex_polynomial(node.degrees)[::-1])
-        value: Any = reduce(lambda value, coefficient: value * mean + coefficient, coefficients)
+        coefficients: Any = map(float, vertex_polynomial(node.degrees)[::-1])
+        value = reduce(lambda value, coefficient: value * mean + coefficient, coefficients)
         return value * (1 - mean**2)
 
     @cache
