@@ -17,9 +17,11 @@ def rows(settings):
 
 
 def reference(model, evidence=None):
+    """Polish our solution in float64. From a cold start, it might reach another of several."""
+    start = mf.infer(model, mf.Bethe(), evidence)
     with jax.enable_x64():
-        result = mf.infer(jax.tree.map(lambda x: x.astype(float), model), mf.Bethe(), evidence)
-        return np.asarray(result.marginals)
+        precise = jax.tree.map(lambda leaf: leaf.astype(float), model)
+        return np.asarray(mf.infer(precise, mf.Bethe(), evidence, start).marginals)
 
 
 def compare(settings, model, evidence=None):
