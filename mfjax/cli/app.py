@@ -8,7 +8,7 @@ import typer
 from mfjax.cli.session import session
 
 app = typer.Typer(
-    help="Mean field inference on graphical models. "
+    help="Mean field inference and Boltzmann machine learning. "
     "Exit status: 0 done, 1 not converged, 2 bad input.",
     no_args_is_help=True,
     add_completion=False,
@@ -28,7 +28,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a tabl
 def infer(
     model: ModelFile,
     method: Annotated[
-        str, typer.Option("--method", "-m", help="naive, tap, plefkaN, bethe, trw or exact.")
+        str, typer.Option("--method", "-m", help="naive, tap, plefkaN, bethe, trw, exact or gibbs.")
     ],
     evidence: Evidence = None,
     tol: Tol = None,
@@ -66,6 +66,41 @@ def compare(
         from mfjax.cli.comparison import run
 
         status = run(model, evidence, tol, max_steps, json, plot)
+    raise typer.Exit(status)
+
+
+@app.command(epilog="Example: mfjax fit examples/symptoms.csv -o symptoms.npz")
+def fit(
+    data: Annotated[
+        Path,
+        typer.Argument(
+            metavar="DATA", help="A CSV, TSV or .npy file of binary data; it may be gzipped."
+        ),
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="MODEL", help="Where to save the model.")
+    ],
+    columns: Annotated[
+        list[str] | None,
+        typer.Option(help="Use only these: names, or numbers from 1, between commas."),
+    ] = None,
+    drop: Annotated[list[str] | None, typer.Option(help="Leave these columns out.")] = None,
+    penalty: Annotated[
+        float | None, typer.Option(help="By default, chosen on held-out rows.")
+    ] = None,
+    l1: Annotated[bool, typer.Option("--l1", help="Penalise |w|, for a sparse model.")] = False,
+    stage: Annotated[
+        str | None, typer.Option(help="End with exact, mean-field, pseudolikelihood or moments.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="For the folds and the chains.")] = 0,
+    json: Json = False,
+) -> None:
+    """Fit an Ising model to a table, with nothing to tune."""
+    with session():
+        from mfjax.cli.fitting import run
+
+        options = {"penalty": penalty, "l1": l1, "stage": stage, "seed": seed}
+        status = run(data, output, columns or [], drop or [], json, **options)
     raise typer.Exit(status)
 
 

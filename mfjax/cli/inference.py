@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mfjax.cli.session import DONE, NOT_CONVERGED, complain
+from mfjax.cli.session import DONE, NOT_CONVERGED, complain, inert
 from mfjax.inference import infer
 from mfjax.io import load
 from mfjax.io.files import replacing
@@ -84,7 +84,8 @@ def _as_object(result: Result, model: Model) -> dict[str, Any]:
             return [trimmed(member, depth - 1) for member in rows]
         return [row[:count] for row, count in zip(rows, model.state_counts.tolist())]
 
-    return {
+    names = {"names": model.names} if getattr(model, "names", None) else {}  # type: ignore[attr-defined]
+    return names | {
         "method": result.method.name,
         "converged": result.converged.tolist(),
         "log_z": plain(result.log_z),
@@ -96,6 +97,7 @@ def _as_object(result: Result, model: Model) -> dict[str, Any]:
 
 def _as_text(result: Result, model: Model) -> str:
     lines = [f"model      {model!r}", f"method     {result.method.name}"]
+    names = getattr(model, "names", None)
     for index in np.ndindex(result.log_z.shape):
         if index:
             lines += ["", f"member     {', '.join(map(str, index))}"]
@@ -108,7 +110,8 @@ def _as_text(result: Result, model: Model) -> str:
             lines += ["", "variable   probability of each state"]
             for variable, row in enumerate(result.marginals[index].tolist()):
                 states = row[: model.state_counts[variable]]
-                lines.append(f"{variable:<10} " + "  ".join(f"{p:.6f}" for p in states))
+                label = inert(names[variable]) if names else variable
+                lines.append(f"{label:<10} " + "  ".join(f"{p:.6f}" for p in states))
     return "\n".join(lines)
 
 

@@ -34,10 +34,13 @@ def session() -> Iterator[None]:
         raise typer.Exit(BAD_INPUT) from None
 
 
+def inert(text: str) -> str:
+    """Escape the control characters of a file's contents or name, which a terminal would obey."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def complain(message: str) -> None:
-    """Print to standard error. Escapes keep a file's or a name's control characters inert."""
-    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in message)
-    print(f"mfjax: {text}", file=sys.stderr)
+    print(f"mfjax: {inert(message)}", file=sys.stderr)
 
 
 def _explain(error: Exception) -> str:

@@ -33,6 +33,14 @@ def save(model: Model, path: str | PathLike) -> None:
             write(model, file)
 
 
+def check_destination(path: Path) -> None:
+    """Raise before long work, if its result could not be saved to `path`."""
+    with naming(path):
+        _format(path)
+        if not path.resolve().parent.is_dir():
+            raise ValueError("its folder does not exist. Create it, or choose another path.")
+
+
 def _format(path: Path) -> ModuleType:
     for suffix, module in FORMATS.items():
         if path.name.lower().endswith(suffix):

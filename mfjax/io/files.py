@@ -44,20 +44,35 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         draft.unlink(missing_ok=True)
 
 
-def read_text(path: Path) -> str:
-    """Return the text without its comments."""
+@contextmanager
+def array_errors() -> Iterator[None]:
     try:
-        with _opener(path)(path, "rt", encoding="utf-8-sig", errors="replace") as file:
+        yield
+    except Exception as error:  # zipfile, zlib and NumPy's header parser each have several kinds
+        raise ValueError(
+            f"it cannot be read as arrays ({error}). It is cut off, damaged, or in another "
+            "format: copy or save it again."
+        ) from None
+
+
+def read_text(path: Path) -> str:
+    """Return the text of a model or its evidence, without the comments."""
+    return re.sub(r"#.*|^[ \t]*[cC](?:[ \t].*)?$", "", read_whole(path), flags=re.MULTILINE)
+
+
+def read_whole(path: Path) -> str:
+    try:
+        with opened(path, "rt", encoding="utf-8-sig", errors="replace") as file:
             text = file.read(MOST_CHARACTERS + 1)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(f"it cannot be unpacked ({error}). Fetch or compress it again.") from None
     if len(text) > MOST_CHARACTERS:
         raise TooLargeError(
-            f"it holds over {MOST_CHARACTERS:,} characters, the limit for text. Use .npz."
+            f"it holds over {MOST_CHARACTERS:,} characters, the limit for text. Use .npz or .npy."
         )
     if "\0" in text:
         raise ValueError("it is not UTF-8 text. Save it as UTF-8, or name it .gz if it is gzipped.")
-    return re.sub(r"#.*|^[ \t]*[cC](?:[ \t].*)?$", "", text, flags=re.MULTILINE)
+    return text
 
 
 class Words:
@@ -119,6 +134,10 @@ def check_potentials(numbers: list[float], what: str) -> np.ndarray:
                 "Write potentials or probabilities, not their logarithms."
             )
     return np.array(numbers)
+
+
+def opened(path: Path, mode: str, **text: str) -> IO:
+    return _opener(path)(path, mode, **text)
 
 
 def _opener(path: Path) -> Any:

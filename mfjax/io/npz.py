@@ -1,8 +1,6 @@
 """Our own format: a NumPy archive of a model's arguments, with a version and no pickle."""
 
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -10,11 +8,13 @@ import numpy as np
 from numpy.lib.npyio import NpzFile
 
 from mfjax.arrays import first_true
+from mfjax.io.files import array_errors
 from mfjax.models.base import Model
 from mfjax.models.factor_graph import FactorGraph, unstack
 from mfjax.models.higher_order_ising import HigherOrderIsing
 from mfjax.models.ising import Ising
 from mfjax.models.matchings import Matchings
+from mfjax.models.rbm import RBM
 from mfjax.models.sparse_ising import SparseIsing
 from mfjax.solve.memory import require_memory
 
@@ -26,6 +26,7 @@ PLAIN: dict[type[Model], tuple[str, ...]] = {
     SparseIsing: ("h", "edges", "w", "offset"),
     HigherOrderIsing: ("h", "offset"),
     FactorGraph: ("cardinalities", "offset"),
+    RBM: ("visible_bias", "hidden_bias", "w", "offset"),
     Matchings: ("weights", "perfect", "offset"),
 }
 
@@ -34,6 +35,8 @@ def write(model: Model, file: IO[bytes]) -> None:
     kind = next(kind for kind in PLAIN if isinstance(model, kind))
     arrays = {name: getattr(model, name) for name in PLAIN[kind]}
     groups: Any = []
+    if isinstance(model, Ising) and model.names:
+        arrays["names"] = model.names
     if isinstance(model, HigherOrderIsing):
         groups = model.terms
     elif isinstance(model, FactorGraph):
@@ -69,6 +72,8 @@ def read(path: Path) -> Model:
 
 
 def _lists(kind: type[Model], arrays: dict[str, np.ndarray]) -> dict[str, list]:
+    if kind is Ising and "names" in arrays:
+        return {"names": arrays["names"].tolist()}
     count = sum(name.startswith(("indices_", "values_")) for name in arrays)
     groups = [(arrays[f"indices_{k}"], arrays[f"values_{k}"]) for k in range((count + 1) // 2)]
     if kind is FactorGraph:
@@ -78,24 +83,13 @@ def _lists(kind: type[Model], arrays: dict[str, np.ndarray]) -> dict[str, list]:
 
 def _read_arrays(path: Path) -> dict[str, np.ndarray]:
     with path.open("rb") as file:
-        with _archive_errors():
+        with array_errors():
             size = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
         require_memory(3 * size, "Reading it", "Save the batch in parts.")
-        with _archive_errors():
+        with array_errors():
             return {
                 name: np.asarray(array) for name, array in NpzFile(file, allow_pickle=False).items()
             }
-
-
-@contextmanager
-def _archive_errors() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # zipfile, zlib and NumPy's header parser each have several kinds
-        raise ValueError(
-            f"it cannot be read as arrays ({error}). It is cut off, damaged, or in another "
-            "format: copy it again, or save the model with mf.save."
-        ) from None
 
 
 def _check_finite(kind: type[Model], arrays: dict[str, np.ndarray]) -> None:

@@ -83,6 +83,14 @@ class MeanField(Method):
     def covariance(
         self, problem: Problem, init: Start | None, stopping: Stopping
     ) -> tuple[Float[Array, "s s"], Bool[Array, ""]]:
+        root, response, problem = self.response(problem, init, stopping)
+        to_user = jax.linearize(lambda mean: problem.system().to_user(mean).ravel(), response[0])[1]
+        both_sides = jax.vmap(to_user, out_axes=1)
+        return both_sides(both_sides(response)), root.converged
+
+    def response(
+        self, problem: Problem, init: Start | None, stopping: Stopping
+    ) -> tuple[Root, Float[Array, "state state"], Problem]:
         """Invert the Hessian V⁻¹ - A as (I - V A)⁻¹ V, which is finite for saturated spins."""
         root, problem = self.root(problem, init, stopping)
         field, problem = jnp.where(root.converged, root.state, 0), problem.without_nan()
@@ -90,9 +98,7 @@ class MeanField(Method):
         workspace = self.workspace(problem.model)
         feedback = matrix_of(lambda change: variance(curvature(change)), field, workspace).T
         hessian = jnp.eye(len(field), dtype=field.dtype) - jnp.where(root.converged, feedback, 0)
-        response = jax.vmap(variance)(inverse(hessian))
-        to_user = jax.vmap(lambda row: problem.system().to_user(row).ravel(), out_axes=1)
-        return to_user(to_user(response)), root.converged
+        return root, jax.vmap(variance)(inverse(hessian)), problem
 
     # The equation, as the implicit rule sees it.
 

@@ -6,6 +6,7 @@ from typing import Any
 from mfjax.methods.base import Method
 from mfjax.methods.bethe.method import Bethe, TreeReweighted
 from mfjax.methods.exact.method import Exact
+from mfjax.methods.gibbs.method import Gibbs
 from mfjax.methods.mean_field import MeanField
 from mfjax.methods.plefka.method import TAP, Naive, Plefka
 from mfjax.models.base import Model
@@ -17,6 +18,7 @@ SUPPORTED: dict[type[Method], tuple[type[Model], ...]] = {
     MeanField: (SpinModel, FactorGraph),
     Bethe: (SpinModel, FactorGraph, Matchings),
     TreeReweighted: (SpinModel, FactorGraph),
+    Gibbs: (SpinModel, FactorGraph),
     Exact: (SpinModel, FactorGraph, Matchings),
 }
 
@@ -64,7 +66,7 @@ def fitting_methods(model: Model) -> list[Method]:
 def method_named(name: str) -> Method:
     if order := re.fullmatch(r"plefka(\d{1,4})", name.lower()):
         return Plefka(int(order[1]))
-    known = {method.name: method for method in USUAL}
+    known = {method.name: method for method in (*USUAL, Gibbs())}
     if name.lower() not in known:
         raise ValueError(
             f"There is no method {name!r}. Choose from {', '.join(known)}, or plefkaN for order N."

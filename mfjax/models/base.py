@@ -82,6 +82,11 @@ class Model:
         raise NotImplementedError
 
     @property
+    def visible_size(self) -> int:
+        """The number of variables that data holds, which come first."""
+        return self.size
+
+    @property
     def state_counts(self) -> np.ndarray:
         """The number of states of each variable."""
         return np.broadcast_to(2, self.size)
@@ -97,6 +102,20 @@ class Model:
     def system(self, problem: Any) -> Any:
         """Return one member, given the evidence, in the form that methods work on."""
         raise NotImplementedError
+
+    def log_weights(self, data: Float[Array, "rows n"]) -> Float[Array, " rows"]:
+        """Return ln (Z p) of complete rows of data, for one member."""
+        raise NotImplementedError
+
+    def log_conditionals(self, data: Float[Array, "rows n"]) -> Float[Array, "rows n"]:
+        """Return ln p of each value given the rest of its row, for one member."""
+        raise NotImplementedError
+
+    def with_learned(self, proposal: Self) -> Self:
+        """Return `proposal`, but with the zeros and the offset of this model: data cannot tell those."""
+        merged = jax.tree.map(lambda old, new: jnp.where(old == -jnp.inf, old, new), self, proposal)
+        vars(merged)["offset"] = self.offset
+        return merged
 
     def to_factor_graph(self) -> Any:
         """Return the same distribution as a `FactorGraph`."""

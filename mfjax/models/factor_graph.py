@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from mfjax.arrays import is_traced
+from mfjax.arrays import inner, is_traced
 from mfjax.errors import TooLargeError
 from mfjax.models.base import Model, as_real, common_dtype, derived, on_device
 from mfjax.models.factors import FactorSystem, factor_system
+from mfjax.models.problem import Problem
 from mfjax.models.structure import as_indices, check_scopes
 from mfjax.models.wiring import Wiring
 
@@ -108,6 +109,29 @@ class FactorGraph(Model):
 
     def system(self, problem: Any) -> FactorSystem:
         return factor_system(self.wiring, self.stacked_tables, self.offset, problem)
+
+    def log_weights(self, data: Float[Array, "rows n"]) -> Float[Array, " rows"]:
+        system = Problem(self).system()
+
+        def one(state: Array) -> Array:
+            energy = inner(system.h, state) + system.couplings.energy(state) + system.offset
+            return jnp.where(system.is_possible(state), energy, -jnp.inf)
+
+        return jax.vmap(one)(jax.vmap(system.state_of)(data))
+
+    def log_conditionals(self, data: Float[Array, "rows n"]) -> Float[Array, "rows n"]:
+        system = Problem(self).system()
+
+        def one(values: Array) -> Array:
+            state = system.state_of(values)
+            field = system.h + jax.grad(system.couplings.energy)(state)
+            field = jnp.where(jax.grad(system.couplings.zeros_met)(state) > 0, -jnp.inf, field)
+            return system.padded(jnp.where(state == 1, system.log_marginals(field), 0)).sum(axis=1)
+
+        return jnp.where(jnp.isnan(data), jnp.nan, jax.vmap(one)(data))
+
+    def colours(self) -> np.ndarray:
+        return self.wiring.colours[self.wiring.owner]
 
     def to_factor_graph(self) -> Self:
         return self

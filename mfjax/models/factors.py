@@ -6,6 +6,7 @@ A table has its factors on the last axis, so that the work on them vectorises.
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import entr
@@ -44,6 +45,11 @@ class Factors(NamedTuple):
 
     def has_zeros(self) -> Bool[Array, ""]:
         return jnp.array([(table == -jnp.inf).any() for table in self.tables]).any()
+
+    def zeros_met(self, mean: States) -> Float[Array, ""]:
+        """Return the expected number of factors that are zero."""
+        zeros = [(table == -jnp.inf).astype(table.dtype) for table in self.tables]
+        return self._replace(tables=zeros).energy(mean)
 
     def sides_of(self, values: Array) -> list[list[Side]]:
         return [[take(values, states) for states in group.states] for group in self.wiring.links]
@@ -156,6 +162,35 @@ class FactorSystem(NamedTuple):
     def to_user(self, mean: States) -> Float[Array, "n ..."]:
         marginals = self.padded(mean)
         return marginals if marginals.shape[1] > 2 else marginals[:, 1:].sum(axis=1)
+
+    def marginals_of(self, mean: States) -> Float[Array, "n k"]:
+        return self.padded(mean)
+
+    # A state is written as the means of the distribution that is sure of it.
+
+    def state_of(self, values: Float[Array, " n"]) -> States:
+        return (take(values, self.wiring.owner) == self.wiring.value).astype(self.h.dtype)
+
+    def values_of(self, state: States) -> Float[Array, " n"]:
+        return self.expected_value(self.padded(state))
+
+    def is_possible(self, state: States) -> Bool[Array, ""]:
+        return jnp.all(self.allowed | (state == 0)) & (self.couplings.zeros_met(state) == 0)
+
+    def draw(self, key: Array, fields: Float[Array, "chains states"]) -> Array:
+        scores = jnp.where(
+            self.allowed, fields + jax.random.gumbel(key, fields.shape, fields.dtype), -jnp.inf
+        )
+        parts = []
+        for block in self.wiring.blocks:
+            best = scores[:, block.place].reshape(len(fields), block.states, -1).argmax(axis=1)
+            parts.append(jax.nn.one_hot(best, block.states, axis=1, dtype=fields.dtype))
+        return jnp.concatenate([part.reshape(len(fields), -1) for part in parts], axis=1)
+
+    def completed(self, key: Array, rows: Float[Array, "chains n"]) -> Array:
+        """Return states that follow `rows` where those are allowed, and are drawn elsewhere."""
+        certainty = jnp.finfo(rows.dtype).max / 2
+        return self.draw(key, self.h + certainty * jax.vmap(self.state_of)(rows))
 
     def entropy_of_mean(self, mean: States) -> Float[Array, ""]:
         return jnp.sum(entr(mean))

@@ -74,7 +74,8 @@ class HigherOrderIsing(SpinModel):
         return max((sets.shape[1] for sets in self._structure.indices), default=0)
 
     def interaction_entries(self, order: int) -> int:
-        return 8 * sum(len(sets) * 2 ** sets.shape[1] for sets in self._structure.indices)
+        subsets = (len(sets) * 2 ** sets.shape[1] for sets in self._structure.indices)
+        return 8 * sum(subsets) if order > 1 else self.message_count()
 
     def _describe(self) -> str:
         return f"{self.size:,} spins, {sum(len(sets) for sets, _ in self.terms):,} terms"

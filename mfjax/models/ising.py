@@ -1,7 +1,7 @@
 """The Ising model with a dense matrix of couplings."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from mfjax.arrays import einsum, first_true, is_traced, matmul
-from mfjax.models.base import as_parameters
+from mfjax.models.base import as_parameters, derived
 from mfjax.models.spins import PairCouplings, Scalar, SpinModel, Spins, check_fields
 
 _HOST_CHECK_SIZE = 2**16  # below this many couplings, NumPy beats a dispatch and its compilation
@@ -21,6 +21,7 @@ class Ising(SpinModel):
     """Spins s in {-1, +1} with p(s) ∝ exp(h·s + ½ sᵀws + offset).
 
     `w` is symmetric, and its diagonal only shifts ln Z. Leading axes are batch axes and broadcast.
+    `names` label the spins, and are saved with them.
     """
 
     RANKS = {"h": 1, "w": 2, "offset": 0}
@@ -28,8 +29,9 @@ class Ising(SpinModel):
     h: Float[Array, "*batch n"]
     w: Float[Array, "*batch n n"]
     offset: Float[Array, " *batch"]
+    names: tuple[str, ...] | None = derived(lambda self: self._structure)
 
-    def __init__(self, h: Any, w: Any, offset: Any = 0) -> None:
+    def __init__(self, h: Any, w: Any, offset: Any = 0, names: Any = None) -> None:
         given = w
         h, w = as_parameters(h=h, w=w)
         check_fields(h)
@@ -41,7 +43,14 @@ class Ising(SpinModel):
             )
         if not is_traced(given):
             _check_symmetric(np.asarray(given, w.dtype) if is_traced(w) else w)
-        self._store(offset, h.dtype, h=h, w=w)
+        if names is not None and len(names := tuple(map(str, names))) != n:
+            raise ValueError(f"There are {len(names)} names for {n} spins. Give one for each.")
+        self._store(offset, h.dtype, h=h, w=w, _structure=names)
+
+    def with_learned(self, proposal: Self) -> Self:
+        merged = super().with_learned(proposal)
+        vars(merged)["w"] = jnp.where(jnp.eye(self.size, dtype=bool), self.w, merged.w)
+        return merged
 
     def is_canonical(self) -> Bool[Array, ""] | None:
         return (

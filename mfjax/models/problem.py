@@ -44,44 +44,44 @@ class Problem(NamedTuple):
     def evidence_is_valid(self) -> Bool[Array, ""]:
         if self.evidence is None:
             return jnp.bool_(True)
-        return jnp.all(_allowed(self.model, self.evidence))
+        return jnp.all(is_allowed(self.model, self.evidence))
 
 
-def as_evidence(model: Any, evidence: Any) -> Any:
-    """Check observations in the model's coding. Traced values are left to `evidence_is_valid`."""
-    if evidence is None:
+def as_evidence(model: Any, values: Any, name: str = "evidence", size: int | None = None) -> Any:
+    """Check states of the first `size` variables. Traced ones are left to `is_allowed`."""
+    if values is None:
         return None
-    if is_traced(evidence):
-        evidence = jax.lax.stop_gradient(jnp.asarray(evidence, model.dtype))
+    size = model.size if size is None else size
+    if is_traced(values):
+        values = jax.lax.stop_gradient(jnp.asarray(values, model.dtype))
     else:
         try:
-            evidence = np.asarray(evidence, model.dtype)
+            values = np.asarray(values, model.dtype)
         except (TypeError, ValueError):
             raise ValueError(
-                "evidence must be an array with one number for each variable, "
+                f"{name} must be an array with one number for each variable, "
                 "and NaN where it is not observed."
             ) from None
-    if evidence.shape[-2:] == model.mean_shape != (model.size,):
-        evidence = evidence.reshape(*evidence.shape[:-2], model.size)
-    if evidence.shape[-1:] != (model.size,):
+    if values.shape[-2:] == model.mean_shape != (model.size,):
+        values = values.reshape(*values.shape[:-2], size)
+    if values.shape[-1:] != (size,):
         raise ValueError(
-            f"evidence has shape {evidence.shape}, but the model has {model.size} variables. "
+            f"{name} has shape {values.shape}, but must cover {size} variables. "
             "Give one value for each, with NaN where it is not observed."
         )
-    if not is_traced(evidence) and not (allowed := _allowed(model, evidence)).all():
-        place = first_true(~allowed)
-        states = "-1 or +1" if model.CODING else f"0 to {model.state_counts[place[-1]] - 1}"
+    if not is_traced(values) and not (allowed := is_allowed(model, values)).all():
+        place, spins = first_true(~allowed), model.CODING == (-1, 1)
+        states = "-1 or +1" if spins else f"0 to {model.state_counts[place[-1]] - 1}"
         raise ValueError(
-            f"evidence{list(place)} is {evidence[place]:g}, but that variable's states are "
-            f"{states}. Use NaN where a variable is not observed"
-            + ("; for 0/1 data, pass 2 * x - 1." if model.CODING else ".")
+            f"{name}{list(place)} is {values[place]:g}, but that variable's states are {states}. "
+            "Use NaN where a variable is not observed"
+            + ("; for 0/1 data, pass 2 * x - 1." if spins else ".")
         )
-    return evidence
+    return values
 
 
-def _allowed(model: Any, evidence: Any) -> Any:
-    missing = evidence != evidence
+def is_allowed(model: Any, values: Any) -> Any:
+    missing = values != values
     if model.CODING:
-        return missing | (evidence == model.CODING[0]) | (evidence == model.CODING[1])
-    whole = evidence == evidence.round()
-    return missing | whole & (evidence >= 0) & (evidence < model.state_counts)
+        return missing | (values == model.CODING[0]) | (values == model.CODING[1])
+    return missing | (values == values.round()) & (values >= 0) & (values < model.state_counts)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,10 @@ from jax.custom_derivatives import SymbolicZero
 from jax.scipy.special import entr
 from jaxtyping import Array, Bool, Float
 
-from mfjax.arrays import inner
+from mfjax.arrays import inner, matmul
 from mfjax.models.base import Model
 from mfjax.models.factor_graph import FactorGraph
+from mfjax.models.problem import Problem
 
 Spins = Float[Array, " n"]
 Scalar = Float[Array, ""]
@@ -43,6 +44,9 @@ class PairCouplings:
     multiply: jax.tree_util.Partial
 
     # Entries are also the directed edges, each held by the spin that it points to.
+
+    def directed(self) -> Array:
+        return self.entries
 
     def spread(self, vector: Spins) -> Array:
         """Give each entry its holder's value."""
@@ -98,6 +102,7 @@ class SpinSystem(NamedTuple):
     couplings: Any
     offset: Scalar
     evidence: Spins | None = None
+    coding: tuple[int, int] = (-1, 1)  # what users call the two states
 
     @property
     def free(self) -> Bool[Array, " n"] | bool:
@@ -114,7 +119,7 @@ class SpinSystem(NamedTuple):
 
     def expectation(self, field: Spins) -> Spins:
         """Return the mean that users see."""
-        return self.mean(field)
+        return self.mean(field) if self.coding == (-1, 1) else self.marginals(field)[:, 1]
 
     def variance_times(self, field: Spins, vector: Spins) -> Spins:
         """Multiply by d mean / d field, which 1 - mean² would round to 0 for a saturated spin."""
@@ -140,10 +145,36 @@ class SpinSystem(NamedTuple):
 
     def from_user(self, mean: Spins) -> Spins:
         """Convert from the means that users see to those that methods work with."""
-        return mean
+        return mean if self.coding == (-1, 1) else 2 * mean - 1
 
     def to_user(self, mean: Spins) -> Spins:
-        return mean
+        return mean if self.coding == (-1, 1) else (1 + mean) / 2
+
+    def marginals_of(self, mean: Spins) -> Float[Array, "n 2"]:
+        return jnp.stack([1 - mean, 1 + mean], axis=1) / 2
+
+    def expected_value(self, marginals: Float[Array, "n 2"]) -> Spins:
+        return self.to_user(marginals[:, 1] - marginals[:, 0])
+
+    # A state is written as the means of the distribution that is sure of it.
+
+    def state_of(self, values: Spins) -> Spins:
+        return self.from_user(values)
+
+    def values_of(self, state: Spins) -> Spins:
+        return self.to_user(state)
+
+    def is_possible(self, state: Spins) -> Bool[Array, ""]:
+        return jnp.all(self.where_free(state, self.evidence) == state)
+
+    def draw(self, key: Array, fields: Float[Array, "chains n"]) -> Float[Array, "chains n"]:
+        ups = jax.random.uniform(key, fields.shape, fields.dtype, minval=-1) < jnp.tanh(fields)
+        return self.where_free(2 * ups.astype(fields.dtype) - 1, self.evidence)
+
+    def completed(self, key: Array, rows: Float[Array, "chains n"]) -> Float[Array, "chains n"]:
+        """Return states that follow the evidence, then `rows`, and are drawn where those are NaN."""
+        drawn = self.draw(key, jnp.broadcast_to(self.h, rows.shape))
+        return jnp.where(jnp.isnan(rows), drawn, self.where_free(self.state_of(rows), drawn))
 
     def entropy_of_mean(self, mean: Spins) -> Scalar:
         return jnp.sum(entr((1 + mean) / 2) + entr((1 - mean) / 2))
@@ -152,7 +183,7 @@ class SpinSystem(NamedTuple):
 class SpinModel(Model):
     """A model of spins in {-1, +1}, with fields `h`."""
 
-    CODING = (-1, 1)
+    CODING: ClassVar[tuple[int, int]] = (-1, 1)
 
     h: Float[Array, "*batch n"]
 
@@ -164,8 +195,25 @@ class SpinModel(Model):
         raise NotImplementedError
 
     def system(self, problem: Any) -> SpinSystem:
-        h = self.h if problem.tilt is None else self.h + problem.tilt
-        return SpinSystem(h, self.couplings(problem), self.constant(), problem.evidence)
+        system = SpinSystem(self.h, self.couplings(problem), self.constant(), None, self.CODING)
+        if problem.evidence is not None:
+            system = system._replace(evidence=system.from_user(problem.evidence))
+        if problem.tilt is not None:
+            low, high = self.CODING
+            system = system._replace(h=system.h + (high - low) / 2 * problem.tilt)
+        return system
+
+    def log_weights(self, data: Float[Array, "rows n"]) -> Float[Array, " rows"]:
+        system = Problem(self).system()
+        return matmul(data, system.h) + jax.vmap(system.couplings.energy)(data) + system.offset
+
+    def log_conditionals(self, data: Float[Array, "rows n"]) -> Float[Array, "rows n"]:
+        system = Problem(self).system()
+        fields = system.h + jax.vmap(jax.grad(system.couplings.energy))(data)
+        return jax.nn.log_sigmoid(2 * data * fields)
+
+    def colours(self) -> np.ndarray:
+        return self._structure.colours
 
     def sets(self) -> list[tuple[np.ndarray, Float[Array, "*batch t"]]]:
         """Return the interactions as (indices, weights), like `HigherOrderIsing.terms`."""

@@ -1,8 +1,10 @@
 """Index arrays that a batch shares: host data, checked and hashed once."""
 
 import hashlib
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -35,6 +37,10 @@ class Structure:
         if len(_RECENT) > _RECENT_COUNT:
             _RECENT.popitem(last=False)
         return structure
+
+    @cached_property
+    def colours(self) -> Int[np.ndarray, " n"]:
+        return colour(self.indices, self.size)
 
     def check(self) -> None:
         """Raise if the indices make no sense."""
@@ -85,6 +91,23 @@ def check_scopes(
             f"{name(row)} is {scopes[row].tolist()}, a loop that names one variable twice. "
             "Name it once; a spin times itself is a constant, which `offset` can hold."
         )
+
+
+def colour(groups: Sequence[np.ndarray], size: int) -> Int[np.ndarray, " n"]:
+    """Colour the variables greedily, so that no row of any group holds two of one colour."""
+    rows_of: list[list[set[int]]] = [[] for _ in range(size)]
+    for scopes in groups:
+        for scope in scopes.tolist():
+            used: set[int] = set()
+            for variable in scope:
+                rows_of[variable].append(used)
+    colours = []
+    for rows in rows_of:
+        taken = set().union(*rows)
+        colours.append(next(c for c in itertools.count() if c not in taken))
+        for used in rows:
+            used.add(colours[-1])
+    return np.array(colours, np.int32)
 
 
 def number_subsets(groups: Sequence[np.ndarray], size: int) -> tuple[np.ndarray, int]:

@@ -1,6 +1,5 @@
 """The host's plan of a factor graph: where each state and each factor lives in flat arrays."""
 
-import itertools
 import math
 from functools import cached_property
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from jaxtyping import Float, Int
 
 from mfjax.models.graph import is_forest, tree_chances
 from mfjax.models.ports import Ports
-from mfjax.models.structure import Structure, number_subsets
+from mfjax.models.structure import Structure, colour, number_subsets
 
 
 class Block(NamedTuple):
@@ -115,20 +114,7 @@ class Wiring(Structure):
 
     @cached_property
     def colours(self) -> Int[np.ndarray, " n"]:
-        """Colour the variables greedily, so that no factor holds two of one colour."""
-        factors_of: list[list[set[int]]] = [[] for _ in range(self.size)]
-        for group in self.links:
-            for scope in group.scopes.tolist():
-                used: set[int] = set()
-                for variable in scope:
-                    factors_of[variable].append(used)
-        colours = []
-        for factors in factors_of:
-            taken = set().union(*factors)
-            colours.append(next(c for c in itertools.count() if c not in taken))
-            for used in factors:
-                used.add(colours[-1])
-        return np.array(colours, np.int32)
+        return colour([group.scopes for group in self.links], self.size)
 
     @cached_property
     def is_forest(self) -> bool:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
@@ -82,7 +83,7 @@ class _Sweeps(NamedTuple):
 
 def sweep(
     landscape: Landscape,
-    colours: Int[Array, " state"],
+    colours: Int[np.ndarray, " state"],
     problem: Any,
     start: Vector,
     stopping: Stopping,

@@ -1,6 +1,7 @@
 """Linear solves: dense for whole covariances, and matrix-free for the implicit rule."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -49,6 +50,20 @@ class _Residuals(NamedTuple):
     images: Float[Array, "kept state"]  # orthonormal
     steps: Int[Array, ""]
     running: Bool[Array, ""]
+
+
+def jacobian_of(
+    update: Callable[[Any, Vector], Vector], transposed: bool
+) -> Callable[[Any], Linear]:
+    """Return what linearises `update(problem, state)` in the state, at a point (problem, state)."""
+
+    def linearised(point: tuple[Any, Vector]) -> Linear:
+        if not transposed:
+            return jax.linearize(partial(update, point[0]), point[1])[1]
+        pull_back = jax.vjp(partial(update, point[0]), point[1])[1]
+        return lambda cotangent: pull_back(cotangent)[0]
+
+    return linearised
 
 
 def conjugate_residuals(

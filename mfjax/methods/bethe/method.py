@@ -1,6 +1,5 @@
 """The Bethe and tree-reweighted approximations, whose state is their messages."""
 
-from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -20,9 +19,10 @@ from mfjax.models.problem import Problem
 from mfjax.models.spins import SpinSystem
 from mfjax.solve import implicit
 from mfjax.solve.implicit import Root, Stopping, Vector
-from mfjax.solve.linear import conjugate_residuals
+from mfjax.solve.linear import conjugate_residuals, jacobian_of
 from mfjax.solve.propagation import propagate, window
 
+STRONG = 100.0
 NETWORKS = {SpinSystem: PairNetwork, FactorSystem: FactorNetwork, MatchingSystem: MatchingNetwork}
 
 
@@ -51,8 +51,10 @@ class Bethe(Method):
         network = self.network(problem)
         start = network.silence()
         if init is not None and init.messages is not None and len(init.messages) == start.size:
-            # What was certain there need not be here.
-            start = finite_part(init.messages).reshape(start.shape)
+            # What was certain there need not be here, so it is only very likely.
+            start = jnp.nan_to_num(init.messages, posinf=STRONG, neginf=-STRONG).reshape(
+                start.shape
+            )
         elif init is not None:
             start = network.messages_for(init.marginals)
         root = implicit.solve(self, stopping, problem, jax.lax.stop_gradient(start))
@@ -83,14 +85,9 @@ class Bethe(Method):
     def solve_linear(
         self, problem: Problem, state: Vector, target: Vector, tol: float, transposed: bool
     ) -> Vector:
-        def jacobian(point: tuple[Problem, Vector]) -> Any:
-            update = partial(self.update, point[0])
-            if not transposed:
-                return jax.linearize(update, point[1])[1]
-            pull_back = jax.vjp(update, point[1])[1]
-            return lambda cotangent: pull_back(cotangent)[0]
-
-        return conjugate_residuals(jacobian, (problem, state), target, tol)
+        return conjugate_residuals(
+            jacobian_of(self.update, transposed), (problem, state), target, tol
+        )
 
 
 class TreeReweighted(Bethe):

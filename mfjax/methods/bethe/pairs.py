@@ -13,11 +13,11 @@ from mfjax.solve.search import distance
 class PairNetwork:
     def __init__(self, system: SpinSystem, reweighted: bool) -> None:
         self.system, self.graph = system, system.couplings
-        self.h, self.offset, w = system.h, system.offset, self.graph.entries
+        self.h, self.offset, w = system.h, system.offset, self.graph.directed()
         if system.evidence is not None:
             # An observed spin becomes a field on its neighbours, and loses its edges.
             seen = system.where_free(jnp.zeros_like(system.h), system.evidence)
-            pull = self.graph.multiply(w, seen)
+            pull = self.graph.multiply(self.graph.entries, seen)
             self.h = system.where_free(system.h + pull)
             self.offset += jnp.sum(seen * (system.h + pull / 2))
             free = self.graph.spread(system.free)

@@ -4,12 +4,17 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
 from mfjax.arrays import finite_part, safe_log
 
 Tally = Callable[[Array], Float[Array, "n k"]]
+
+
+def spin_states(codes: Array, count: int, dtype: np.dtype) -> Float[Array, "states count"]:
+    return (2 * (codes[:, None] >> np.arange(count, dtype=np.int32) & 1) - 1).astype(dtype)
 
 
 def sum_blocks(

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from mfjax.arrays import or_nan
 from mfjax.errors import TooLargeError
 from mfjax.methods.base import Method, Result, Start
-from mfjax.methods.exact import factors, matchings, spins
+from mfjax.methods.exact import factors, layers, matchings, spins
 from mfjax.models.base import Model
 from mfjax.models.factor_graph import FactorGraph
 from mfjax.models.matchings import Matchings
 from mfjax.models.problem import Problem
+from mfjax.models.rbm import RBM
 from mfjax.solve.implicit import Stopping
 
 MOST_WORK = 2**32  # terms, which take up to a minute on a CPU
@@ -40,4 +41,6 @@ class Exact(Method):
 def _algorithm(model: Model) -> ModuleType:
     if isinstance(model, Matchings):
         return matchings
+    if isinstance(model, RBM):
+        return layers
     return factors if isinstance(model, FactorGraph) else spins

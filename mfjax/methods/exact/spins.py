@@ -1,11 +1,10 @@
 """Enumerate the states of spins."""
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from mfjax.arrays import einsum
-from mfjax.methods.exact.blocks import Tally, sum_blocks
+from mfjax.methods.exact.blocks import Tally, spin_states, sum_blocks
 from mfjax.models.spins import SpinModel, SpinSystem
 
 BLOCK_SPINS = 18  # enumerated at once; the states of the others are scanned
@@ -25,9 +24,6 @@ def solve(system: SpinSystem) -> tuple[Array, Array, Array]:
     inside = min(n, BLOCK_SPINS)
     split = inside // 2
 
-    def states(codes: Array, count: int) -> Float[Array, "states count"]:
-        return (2 * (codes[:, None] >> np.arange(count, dtype=np.int32) & 1) - 1).astype(dtype)
-
     def own_energy(spins: Array, part: slice) -> Array:
         energy = einsum("si,i->s", spins, system.h[part])
         if system.evidence is None:
@@ -39,8 +35,8 @@ def solve(system: SpinSystem) -> tuple[Array, Array, Array]:
 
     def block(number: Array) -> tuple[Array, Tally]:
         rows = 2 ** (inside - split)
-        left = states(jnp.arange(2**split, dtype=jnp.int32), split)
-        right = states(number * rows + jnp.arange(rows, dtype=jnp.int32), n - split)
+        left = spin_states(jnp.arange(2**split, dtype=jnp.int32), split, dtype)
+        right = spin_states(number * rows + jnp.arange(rows, dtype=jnp.int32), n - split, dtype)
         energy = system.couplings.cross_energy(left, right)
         energy += own_energy(left, slice(split))[:, None] + own_energy(right, slice(split, None))
         return energy, lambda weights: jnp.concatenate(

@@ -16,6 +16,7 @@ from mfjax.models.base import Model
 from mfjax.models.factor_graph import FactorGraph
 from mfjax.models.ising import Ising
 from mfjax.models.problem import Problem
+from mfjax.models.rbm import RBM
 from mfjax.models.sparse_ising import SparseIsing
 from mfjax.models.spins import PairCouplings
 from mfjax.solve.descent import Landscape, sweep
@@ -57,12 +58,11 @@ class Plefka(MeanField):
         self, landscape: Landscape, problem: Problem, start: Vector, stopping: Stopping
     ) -> Root:
         if self.order == 1 and isinstance(problem.model, FactorGraph):
-            wiring = problem.model.wiring
-            return sweep(landscape, wiring.colours[wiring.owner], problem, start, stopping)
+            return sweep(landscape, problem.model.colours(), problem, start, stopping)
         return super().minimise(landscape, problem, start, stopping)
 
     def check(self, model: Model) -> None:
-        if self.order > 2 and not isinstance(model, Ising | SparseIsing):
+        if self.order > 2 and not isinstance(model, Ising | SparseIsing | RBM):
             raise ValueError(
                 f"{self} needs pairwise couplings among spins: on {type(model).__name__} the "
                 "expansion stops at order 2. Use Naive(), TAP(), Bethe() or Exact()."
@@ -85,7 +85,7 @@ class Plefka(MeanField):
         return super().workspace(model) + entries * model.dtype.itemsize
 
     def _is_dense(self, model: Model) -> bool:
-        return self.order > (HIGHEST_SPARSE_ORDER if isinstance(model, SparseIsing) else 2)
+        return self.order > (HIGHEST_SPARSE_ORDER if isinstance(model, SparseIsing | RBM) else 2)
 
     def equation(self, latex: bool = False) -> str:
         """Write out the mean field equation of this order for pairwise spins, a diagram a line."""

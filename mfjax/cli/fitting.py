@@ -1,0 +1,70 @@
+"""`mfjax fit`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mfjax.cli.inference import require_distinct
+from mfjax.cli.session import DONE, NOT_CONVERGED, complain, inert
+from mfjax.io import check_destination, save
+from mfjax.io.files import naming
+from mfjax.io.table import load_table
+from mfjax.learning.fitting import Fit, fit
+
+STRONGEST = 10  # couplings to show
+
+
+def run(
+    path: Path, output: Path, columns: list[str], drop: list[str], as_json: bool, **options: Any
+) -> int:
+    require_distinct(path, output)
+    check_destination(output)
+    table = load_table(path, _split(columns), _split(drop))
+    labels = table.names or tuple(str(number + 1) for number in range(table.spins.shape[1]))
+    with naming(path):
+        found = fit(table._replace(names=labels), **options)
+    if found.converged:
+        save(found.model.replace(names=table.names), output)
+
+    report = _report(found, labels)
+    print(json.dumps(report) if as_json else _as_text(report))
+    if found.converged:
+        return DONE
+    complain(
+        "The model's samples do not agree with the data, so it was not saved. Raise --penalty."
+    )
+    return NOT_CONVERGED
+
+
+def _split(options: list[str]) -> list[str]:
+    return [part.strip() for option in options for part in option.split(",")]
+
+
+def _report(found: Fit, labels: tuple[str, ...]) -> dict[str, Any]:
+    w, (i, j) = np.asarray(found.model.w), np.triu_indices(len(labels), 1)
+    order = np.argsort(-abs(w[i, j]), kind="stable")[:STRONGEST]
+    fields = {name: value for name, value in vars(found).items() if name != "model"}
+    strongest = [[labels[a], labels[b], w[a, b].item()] for a, b in zip(i[order], j[order])]
+    return fields | {"converged": found.converged, "columns": labels, "strongest": strongest}
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    lines = [
+        f"data        {report['rows']:,} rows of {len(report['columns']):,} columns, "
+        f"{report['missing']:,} values missing",
+        f"stages      {', '.join(report['stages']) or 'none'}",
+        f"penalty     {report['penalty']:.3g}",
+    ]
+    if report["held_out_score"] is not None:
+        lines.append(f"held out    {report['held_out_score']:.4f} nats a row")
+    if report["mean_error"] is not None:
+        lines.append(
+            f"moments     off by {report['mean_error']:.4f} for units, {report['pair_error']:.4f} for pairs"
+        )
+    if report["constant"]:
+        lines.append(f"constant    {', '.join(report['constant'])}")
+    lines += ["", "strongest couplings"]
+    lines += [f"{value:+10.4f}  {a} ~ {b}" for a, b, value in report["strongest"]]
+    return "\n".join(map(inert, lines))

@@ -1,0 +1,79 @@
+"""The rows that a fit sees: merged where equal, dealt into folds, and completed where missing."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from mfjax.models.ising import Ising
+from mfjax.sampling import sample
+
+FOLDS = 5
+FEW_ROWS = 1000  # below this, every fold is held out in turn
+IMPUTED_ROWS, MOST_COPIES = 10_000, 20
+IMPUTING_SWEEPS = 10
+
+
+class Cases:
+    """A row with gaps stands as several copies, each completed by a chain of its own."""
+
+    def __init__(
+        self, spins: Float[np.ndarray, "rows n"], weights: np.ndarray, dtype: Any, seed: int
+    ) -> None:
+        self.rng, self.dtype, self.count = np.random.default_rng(seed), dtype, len(spins)
+        self.missing_share = float(np.isnan(spins).mean())
+        codes = np.packbits(np.concatenate([spins > 0, np.isnan(spins)], axis=1), axis=1)
+        keys = np.ascontiguousarray(codes).view(f"V{codes.shape[1]}").ravel()
+        _, first, which = np.unique(keys, return_index=True, return_inverse=True)
+        rows, masses = spins[first].astype(dtype), np.zeros((FOLDS, len(first)))
+        # Dealt in the order of their content, so that the order of the file does not matter.
+        np.add.at(
+            masses,
+            (self.rng.permutation(len(spins)) % FOLDS, np.sort(which)),
+            weights[np.argsort(which, kind="stable")],
+        )
+
+        gaps = np.isnan(rows).any(axis=1)
+        self._complete, self._partial = rows[~gaps], rows[gaps]
+        copies = int(np.clip(IMPUTED_ROWS // max(gaps.sum(), 1), 1, MOST_COPIES))
+        self._masses = np.hstack(
+            [masses[:, ~gaps], np.repeat(masses[:, gaps] / copies, copies, axis=1)]
+        )
+        self.shares = self._normalised(self._masses.sum(axis=0))
+
+        observed = (
+            np.ma.average(np.ma.masked_invalid(rows), 0, masses.sum(axis=0)) if gaps.any() else 0
+        )
+        drawn = self.rng.uniform(-1, 1, (gaps.sum(), copies, rows.shape[1])) < np.asarray(observed)
+        self._set(np.where(np.isnan(self._partial[:, None]), 2 * drawn - 1, self._partial[:, None]))
+
+    def impute(self, model: Ising) -> None:
+        copies = self._imputed.shape[1]
+        self._set(sample(self.key(), model, copies, self._partial, self._imputed, IMPUTING_SWEEPS))
+
+    def splits(self) -> Iterator[tuple[Array, Array]]:
+        """Yield the shares of the rows to fit on, and of those to score on."""
+        total, usable = self._masses.sum(axis=0), [fold for fold in self._masses if fold.any()]
+        for held_out in usable if self.count < FEW_ROWS else usable[:1]:
+            yield self._normalised(np.maximum(total - held_out, 0)), self._normalised(held_out)
+
+    def draw(self, count: int) -> Float[Array, "count n"]:
+        """Draw rows as evenly as their weights allow."""
+        cumulative = np.cumsum(self._masses.sum(axis=0))
+        marks = (np.arange(count) + self.rng.random()) / count * cumulative[-1]
+        return jnp.asarray(np.asarray(self.rows)[np.searchsorted(cumulative, marks)])
+
+    def key(self) -> Array:
+        return jax.random.key(self.rng.integers(2**31))
+
+    def _set(self, imputed: Any) -> None:
+        self._imputed = np.asarray(imputed, self.dtype)
+        self.rows = jnp.asarray(
+            np.vstack([self._complete, self._imputed.reshape(-1, self._complete.shape[1])])
+        )
+
+    def _normalised(self, masses: np.ndarray) -> Array:
+        return jnp.asarray((masses / masses.sum()).astype(self.dtype))

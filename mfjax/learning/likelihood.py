@@ -1,0 +1,126 @@
+"""How likely data is under a model."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from mfjax.arrays import first_true, is_traced, or_nan
+from mfjax.jobs import map_checked, warn_of_failures
+from mfjax.methods.base import Method, Result, Start
+from mfjax.methods.support import require_fit
+from mfjax.models.base import Model
+from mfjax.models.matchings import Matchings
+from mfjax.models.problem import Problem, as_evidence, is_allowed
+from mfjax.solve.batch import map_in_pieces
+from mfjax.solve.implicit import Stopping, default_tol
+from mfjax.solve.loop import anywhere
+
+Rows = Float[Array, "rows n"]
+
+
+def log_likelihood(model: Model, data: Any, method: Method) -> Float[Array, "*batch rows"]:
+    """Return ln p of each row of `data` (..., rows, N), with ln Z from `method`.
+
+    NaN marks a value that is missing, or a hidden variable: it is summed over, by `method` too.
+    Rows on which inference fails give NaN.
+    """
+    require_fit(model, method)
+    data = as_data(model, data)
+    values, converged = _log_likelihood(method, has_gaps(model, data), model, data)
+    warn_of_failures(converged, method)
+    return values
+
+
+def pseudo_log_likelihood(model: Model, data: Any) -> Float[Array, "*batch rows"]:
+    """Return Σ_i ln p(x_i | the other variables) for each row of `data`, exactly."""
+    if not isinstance(model, Model) or isinstance(model, Matchings):
+        raise ValueError(f"{model!r} has no pseudolikelihood. Use log_likelihood on a model.")
+    data = as_data(model, data)
+    if has_gaps(model, data):
+        raise ValueError(
+            f"data{list(first_true(np.isnan(data)))} is missing, but the pseudolikelihood conditions "
+            "on all the other variables. Use log_likelihood, or drop or impute such rows."
+        )
+    return _pseudo_log_likelihood(model, data)
+
+
+def as_data(model: Model, data: Any) -> Any:
+    data = as_evidence(model, data, "data", model.visible_size)
+    if data.ndim < 2:
+        raise ValueError(f"data has shape {data.shape}, but must be (..., rows, N). Pass [row].")
+    return data
+
+
+def has_gaps(model: Model, data: Any) -> bool | None:
+    """Say whether some row needs inference of its own; None if that is not known yet."""
+    if isinstance(model, Matchings):
+        return True
+    return None if is_traced(data) else bool(np.isnan(data).any())
+
+
+def default_stopping(model: Model, method: Method) -> Stopping:
+    return Stopping(default_tol(model.dtype), method.MAX_STEPS)
+
+
+def clamped_log_z(
+    method: Method, gaps: bool | None, model: Model, rows: Rows
+) -> tuple[Float[Array, " rows"], Bool[Array, " rows"]]:
+    """Return ln of the weight of the states that agree with each row, and where that is sound."""
+    allowed, missing = is_allowed(model, rows).all(axis=1), jnp.isnan(rows).any(axis=1)
+
+    def complete() -> tuple[Array, Array]:
+        known = jnp.where(jnp.isnan(rows), 1, rows)
+        return Problem(model).without_nan().model.log_weights(known), allowed
+
+    def one(row: Array) -> tuple[Array, Array]:
+        evidence = jnp.pad(row, (0, model.size - len(row)), constant_values=jnp.nan)
+        result = method.solve(Problem(model, evidence), None, default_stopping(model, method))
+        return result.log_z, result.converged | result.contradiction
+
+    def inferred() -> tuple[Array, Array]:
+        values, sound = map_in_pieces(one, rows, method.workspace(model))
+        if isinstance(model, Matchings):
+            return values, sound & allowed
+        return jnp.where(missing, values, complete()[0]), (sound | ~missing) & allowed
+
+    if gaps is None:
+        return lax.cond(anywhere(missing.any()), inferred, complete)
+    return inferred() if gaps else complete()
+
+
+def whole(method: Method, model: Model, init: Start | None = None) -> Result:
+    return method.solve(Problem(model), init, default_stopping(model, method))
+
+
+def row_conditionals(model: Model, rows: Rows) -> Float[Array, " rows"]:
+    workspace = 8 * (model.size + model.message_count() * (model.visible_size < model.size))
+    workspace += 4 * model.interaction_entries(1)
+    values = map_in_pieces(lambda row: model.log_conditionals(row[None]).sum(), rows, workspace)
+    return or_nan(is_allowed(model, rows).all(axis=1), values)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _log_likelihood(
+    method: Method, gaps: bool | None, model: Model, data: Array
+) -> tuple[Array, Array]:
+    # ln Z is mapped over the model's batch axes alone, whatever those of the data.
+    workspace = method.workspace(model)
+    total = map_checked(partial(whole, method), model, model.ranks, workspace, 0)
+    values, sound = map_checked(
+        lambda job: clamped_log_z(method, gaps, *job), (model, data), (model.ranks, 2), 0, 0
+    )
+    sound &= total.converged[..., None]
+    return or_nan(sound, values - total.log_z[..., None]), sound.all(axis=-1)
+
+
+@jax.jit
+def _pseudo_log_likelihood(model: Model, data: Array) -> Array:
+    workspace = 8 * data.shape[-2] * model.size * model.dtype.itemsize
+    return map_checked(
+        lambda job: row_conditionals(*job), (model, data), (model.ranks, 2), workspace, 0
+    )

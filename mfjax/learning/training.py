@@ -1,0 +1,283 @@
+"""Gradient learning, with any optax optimizer."""
+
+import math
+import numbers
+import warnings
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from mfjax.arrays import finite_part, is_traced, select
+from mfjax.errors import ConvergenceWarning
+from mfjax.jobs import map_checked
+from mfjax.learning.data import as_weights
+from mfjax.learning.likelihood import as_data, has_gaps
+from mfjax.learning.objectives import Objective
+from mfjax.learning.progress import progress_bar
+from mfjax.methods.base import Method
+from mfjax.methods.support import require_fit
+from mfjax.models.base import Model
+from mfjax.solve.batch import batch_shape
+
+ROUND = 50  # steps between looks at the held-out rows and the progress bar
+DEFAULT_BATCH = 100  # for the objectives that are noisy anyway
+_ADAM = optax.adam(1.0)
+
+
+class TrainState(NamedTuple):
+    """All that a run needs to go on: a pytree."""
+
+    model: Model
+    optimizer_state: Any
+    memory: Any
+    key: Array
+    step: Int[Array, ""]
+
+
+class Training(NamedTuple):
+    """What `train` found.
+
+    Attributes:
+        model: The trained model; with held-out rows, the one that did best on them.
+        history: For each step, `loss`, `gradient_norm` and `failed`. For each look at the held-out
+            rows, `validation_loss` and `validation_step`. Batch axes come after that of time.
+        state: Pass it to `train` as `state`, and the run goes on.
+    """
+
+    model: Model
+    history: dict[str, np.ndarray]
+    state: TrainState
+
+
+class _Plan(NamedTuple):
+    objective: Objective
+    optimizer: Any
+    batch_size: int | None
+
+
+def train(
+    model: Model,
+    data: Any,
+    method: Method,
+    optimizer: optax.GradientTransformation | None = None,
+    steps: int = 1000,
+    *,
+    objective: str | None = None,
+    batch_size: int | None = None,
+    weights: Any = None,
+    validation: Any = None,
+    patience: int = 5,
+    learning_rate: float | None = None,
+    state: TrainState | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> Training:
+    """Fit `model`, or each of a batch, to `data` (..., rows, N), in which NaN is missing or hidden.
+
+    Args:
+        model: Where to start.
+        data: In the model's coding. For an `RBM`, the visible units.
+        method: How to estimate the model's own moments. `Gibbs` keeps persistent chains.
+        optimizer: Any optax optimizer. By default Adam, at a rate that falls from `learning_rate`
+            to 0 over `steps`.
+        steps: How many updates to make.
+        objective: "likelihood", or "moments" to match those of linear response. The latter is the
+            default for mean field methods on pairwise models with nothing hidden.
+        batch_size: Rows drawn for each step. By default all; 100 for `Gibbs`, and for an `RBM`
+            under a Plefka method.
+        weights: How much each row counts.
+        validation: Held-out rows. Training stops once `patience` looks, 50 steps apart, have
+            found no improvement on them.
+        learning_rate: For the default optimizer. By default it is lower on larger models.
+        state: That of an earlier run with the same optimizer, which this one continues.
+        seed: For minibatches and chains.
+        progress: Whether to show a bar, on a terminal.
+
+    A step whose inference fails changes no parameter of its member, and is counted in a warning.
+    """
+    model = model if state is None else state.model
+    require_fit(model, method)
+    data = as_data(model, data)
+    if is_traced((model, data)):
+        raise TypeError("train runs from Python. Inside jit or grad, use log_likelihood.")
+    counts = steps, 1 if batch_size is None else batch_size, patience, data.shape[-2]
+    if not all(isinstance(count, numbers.Integral) and count > 0 for count in counts):
+        raise ValueError(
+            f"steps, batch_size, patience and the rows of data must each be 1 or more: {counts}."
+        )
+    held_out = None if validation is None else jnp.asarray(as_data(model, validation))
+    gaps = bool(has_gaps(model, data) or (held_out is not None and has_gaps(model, held_out)))
+    goal = Objective.choose(objective, model, method, gaps)
+    if batch_size is None and goal.kind in ("chains", "relaxation"):
+        batch_size = DEFAULT_BATCH
+    plan = _Plan(
+        goal, optimizer or _ADAM, batch_size if batch_size and batch_size < data.shape[-2] else None
+    )
+    rows = jnp.asarray(data), jnp.asarray(as_weights(weights, data.shape[-2]), model.dtype)
+    state = state or _begin(plan, model, rows[0], jax.random.PRNGKey(seed))
+
+    learning_rate = learning_rate or min(0.05, 0.5 / math.sqrt(model.size))
+    scales = np.ones(steps) if optimizer else learning_rate * (1 - np.arange(steps) / steps)
+    records, watch = [], _EarlyStopping(state.model)
+    with progress_bar("Training", steps, progress) as advance:
+        for start in range(0, steps, ROUND):
+            count = min(ROUND, steps - start)
+            padded = np.resize(scales[start : start + count], ROUND).astype(model.dtype)
+            state, record = _round(plan, state, *rows, padded, count)
+            records.append({name: np.asarray(values)[:count] for name, values in record.items()})
+            advance(count)
+            if (
+                held_out is not None
+                and watch.look(state, _score(goal, state.model, held_out)) >= patience
+            ):
+                break
+
+    history = {name: np.concatenate([record[name] for record in records]) for name in records[0]}
+    if failures := np.count_nonzero(history["failed"]):
+        warnings.warn(
+            f"{method} failed in {failures:,} of {history['failed'].size:,} updates, which were "
+            "skipped. Check that the model allows all the data; then lower the learning rate or try "
+            "another method.",
+            ConvergenceWarning,
+            stacklevel=2,
+        )
+    if held_out is None:
+        return Training(state.model, history, state)
+    looks = {"validation_loss": np.array(watch.losses), "validation_step": np.array(watch.steps)}
+    return Training(watch.best, history | looks, state)
+
+
+class _EarlyStopping:
+    def __init__(self, model: Model) -> None:
+        self.best, self.least, self.idle = model, np.inf, 0
+        self.losses: list[np.ndarray] = []
+        self.steps: list[int] = []
+
+    def look(self, state: TrainState, loss: Float[Array, " *batch"]) -> int:
+        """Keep what is best, and return for how many looks nothing has improved."""
+        self.losses.append(np.asarray(loss))
+        self.steps.append(int(state.step))
+        independent = all(np.all(shape == loss.shape) for shape in _leaf_batches(state.model))
+        value = self.losses[-1] if independent else self.losses[-1].sum()
+        better = value < self.least
+        self.best = _for_members(jnp.broadcast_to(better, loss.shape), state.model, self.best)
+        self.least, self.idle = np.fmin(value, self.least), 0 if better.any() else self.idle + 1
+        return self.idle
+
+
+def _leaf_batches(model: Model) -> list[tuple[int, ...]]:
+    pairs = zip(jax.tree.leaves(model), jax.tree.leaves(model.ranks))
+    return [leaf.shape[: leaf.ndim - rank] for leaf, rank in pairs]
+
+
+def _for_members(chosen: Array, new: Model, old: Model) -> Model:
+    """Take `new` for the chosen members, and for a shared parameter if any that shares it is."""
+
+    def merge(new: Array, old: Array, rank: int) -> Array:
+        batch = (1,) * (chosen.ndim + rank - new.ndim) + new.shape[: new.ndim - rank]
+        mask = chosen.any([axis for axis, size in enumerate(batch) if size == 1], keepdims=True)
+        return jnp.where(mask.reshape(new.shape[: new.ndim - rank] + (1,) * rank), new, old)
+
+    return jax.tree.map(merge, new, old, new.ranks)
+
+
+def _over_members(
+    function: Any, objective: Objective, model: Model, rows: Array, key: Array, memory: Any = None
+) -> Any:
+    """Call `function(key, model, rows, memory)` on each member, with a key of its own."""
+    shape = batch_shape((model, rows), (model.ranks, 2))
+    numbers = jnp.arange(math.prod(shape)).reshape(shape)
+    ranks = 0, model.ranks, 2, jax.tree.map(lambda leaf: leaf.ndim - len(shape), memory)
+
+    def member(job: Any) -> Any:
+        return function(jax.random.fold_in(key, job[0]), *job[1:])
+
+    workspace = 0 if objective.kind == "chains" else objective.method.workspace(model)
+    return map_checked(member, (numbers, model, rows, memory), ranks, workspace, 0)
+
+
+@partial(jax.jit, static_argnums=0)
+def _begin(plan: _Plan, model: Model, data: Array, key: Array) -> TrainState:
+    def first(key: Array, model: Model, rows: Array, _: None) -> Any:
+        return plan.objective.first_memory(
+            key, model, jax.random.permutation(key, rows)[: plan.batch_size]
+        )
+
+    memory = _over_members(first, plan.objective, model, data, key)
+    return TrainState(
+        model, plan.optimizer.init(jax.tree.map(finite_part, model)), memory, key, jnp.int32(0)
+    )
+
+
+@partial(jax.jit, static_argnums=0)
+def _score(objective: Objective, model: Model, rows: Array) -> Array:
+    return _over_members(
+        lambda _, m, r, __: objective.score(m, r), objective, model, rows, jax.random.key(0)
+    )
+
+
+@partial(jax.jit, static_argnums=0)
+def _round(
+    plan: _Plan, state: TrainState, data: Array, weights: Array, scales: Array, count: Array
+) -> tuple[TrainState, dict[str, Array]]:
+    cumulative = jnp.cumsum(weights)
+
+    def body(index: Array, carry: tuple[TrainState, Any]) -> tuple[TrainState, Any]:
+        state, (key, draw) = (
+            carry[0],
+            jax.random.split(jax.random.fold_in(carry[0].key, carry[0].step)),
+        )
+        rows, shares = data, weights / cumulative[-1]
+        if plan.batch_size:
+            marks = jax.random.uniform(draw, (plan.batch_size,), weights.dtype) * cumulative[-1]
+            rows = data[..., jnp.searchsorted(cumulative, marks, side="right"), :]
+            shares = jnp.full_like(marks, 1 / plan.batch_size)
+        state, record = _step(plan, key, state, rows, shares, scales[index])
+        return state, jax.tree.map(lambda past, value: past.at[index].set(value), carry[1], record)
+
+    shape = (ROUND, *batch_shape((state.model, data), (state.model.ranks, 2)))
+    blank = {"loss": jnp.zeros(shape, data.dtype), "failed": jnp.zeros(shape, bool)}
+    return lax.fori_loop(
+        0, count, body, (state, blank | {"gradient_norm": jnp.zeros(ROUND, data.dtype)})
+    )
+
+
+def _step(
+    plan: _Plan, key: Array, state: TrainState, rows: Array, weights: Array, scale: Array
+) -> tuple[TrainState, dict[str, Array]]:
+    old, objective = state.model, plan.objective
+
+    def member(key: Array, model: Model, rows: Array, memory: Any) -> Any:
+        return objective.estimate(key, model, rows, weights, memory)
+
+    def total(model: Model) -> tuple[Array, Any]:
+        estimate = _over_members(member, objective, model, rows, key, state.memory)
+        return jnp.where(estimate.sound, estimate.loss, 0).sum(), estimate
+
+    def value_at(trial: Model) -> Array:
+        # A line search must back away from a point where inference fails.
+        value, tried = total(old.with_learned(trial))
+        return jnp.where((tried.sound >= estimate.sound).all(), value, jnp.inf)
+
+    (value, estimate), gradient = jax.value_and_grad(total, has_aux=True)(old)
+    parameters, norm = jax.tree.map(finite_part, old), optax.tree.norm(gradient)
+    updates, optimizer_state = optax.with_extra_args_support(plan.optimizer).update(
+        gradient, state.optimizer_state, parameters, value=value, grad=gradient, value_fn=value_at
+    )
+    new = old.with_learned(jax.tree.map(lambda p, update: p + scale * update, parameters, updates))
+    sound = estimate.sound & jnp.isfinite(estimate.loss) & jnp.isfinite(norm)
+    optimizer_state = select(sound.any(), optimizer_state, state.optimizer_state)
+    state = TrainState(
+        _for_members(sound, new, old), optimizer_state, estimate.memory, state.key, state.step + 1
+    )
+    return state, {
+        "loss": jnp.where(sound, estimate.loss, jnp.nan),
+        "failed": ~sound,
+        "gradient_norm": norm,
+    }

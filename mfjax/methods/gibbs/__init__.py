@@ -1,0 +1,1 @@
+"""Gibbs sampling: the reference for models too large to sum."""

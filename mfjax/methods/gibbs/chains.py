@@ -1,0 +1,119 @@
+"""Many Markov chains at once. A state is written as the means of the distribution that is sure of it."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Key
+
+from mfjax.arrays import einsum, inner, matmul, stored
+from mfjax.models.factors import FactorSystem
+from mfjax.models.ising import DenseCouplings
+from mfjax.models.problem import Problem
+
+States = Float[Array, "chains state"]
+
+# The cost of meeting a zero of a table: it grows with the annealing, and is then never paid.
+SOFT_PENALTY, HARD_PENALTY = 10.0, 1e4
+BLOCK = 16  # dense spins whose fields come from one matrix product
+
+
+class Chains:
+    def __init__(self, problem: Problem) -> None:
+        self.system, self.model = problem.system(), problem.model
+
+    def independent(self, key: Key[Array, ""], count: int) -> States:
+        """Draw from the model without its couplings."""
+        return self.system.draw(key, jnp.broadcast_to(self.system.h, (count, len(self.system.h))))
+
+    def sweep(
+        self, key: Key[Array, ""], states: States, beta: Any = 1, penalty: Any = HARD_PENALTY
+    ) -> States:
+        """Update every variable once, with the couplings scaled by `beta`."""
+        system = self.system
+        if isinstance(system.couplings, DenseCouplings):
+            return _sweep_in_turn(key, system, beta * system.couplings.entries, states)
+        colours = self.model.colours()
+        force = jax.vmap(jax.grad(partial(self._energy, beta, penalty)))
+
+        def update(colour: Array, states: States) -> States:
+            drawn = system.draw(jax.random.fold_in(key, colour), system.h + force(states))
+            return jnp.where(colours == colour, drawn, states)
+
+        return lax.fori_loop(0, colours.max() + 1, update, states)
+
+    def run(self, key: Key[Array, ""], states: States, sweeps: Any) -> States:
+        return lax.fori_loop(
+            0, sweeps, lambda i, s: self.sweep(jax.random.fold_in(key, i), s), states
+        )
+
+    def annealed(
+        self, key: Key[Array, ""], count: int, steps: int
+    ) -> tuple[States, Float[Array, " chains"]]:
+        """Turn the couplings on slowly. The mean of exp of the second result estimates Z."""
+        system, (start_key, key) = self.system, jax.random.split(key)
+        slope = jax.vmap(partial(self._energy, 1, SOFT_PENALTY))
+
+        def step(index: Array, carry: tuple[States, Array]) -> tuple[States, Array]:
+            states, energies = carry
+            beta = ((index + 1) / steps).astype(states.dtype)
+            moved = self.sweep(jax.random.fold_in(key, index), states, beta, beta * SOFT_PENALTY)
+            return moved, energies + slope(states)
+
+        start = self.independent(start_key, count)
+        states, energies = lax.fori_loop(0, steps, step, (start, jnp.zeros_like(start[:, 0])))
+        uncoupled = system.uncoupled_log_z(system.h, system.mean(system.h)) + system.offset
+        return states, jnp.where(self.possible(states), uncoupled + energies / steps, -jnp.inf)
+
+    def possible(self, states: States) -> Bool[Array, " chains"]:
+        return jax.vmap(self.system.is_possible)(states)
+
+    def log_weights(self, states: States) -> Float[Array, " chains"]:
+        """Leaving out the zeros, for which see `possible`."""
+        system = self.system
+        return (
+            jax.vmap(lambda s: inner(system.h, s) + system.couplings.energy(s))(states)
+            + system.offset
+        )
+
+    def _energy(self, beta: Any, penalty: Any, state: Array) -> Array:
+        energy = beta * self.system.couplings.energy(state)
+        if isinstance(self.system, FactorSystem):
+            energy -= penalty * self.system.couplings.zeros_met(state)
+        return energy
+
+
+def _sweep_in_turn(
+    key: Key[Array, ""], system: Any, w: Float[Array, "n n"], states: States
+) -> States:
+    """Every spin sees every other, so they go in turn: a block's fields at once, then corrected."""
+    n, width = len(w), min(BLOCK, len(w))
+    padding = -n % width
+    # A spin comes up if its field exceeds half a logistic number. An observed one cannot move.
+    own = system.where_free(
+        system.h, None if system.evidence is None else system.evidence * jnp.inf
+    )
+    odds = jax.random.uniform(key, (n, len(states)), w.dtype, minval=np.finfo(w.dtype).tiny)
+    margins = jnp.pad(stored(own[:, None] - jnp.log(odds / (1 - odds)) / 2), ((0, padding), (0, 0)))
+    w = jnp.pad(w, (0, padding))
+
+    def update(block: Array, spins: Float[Array, "n chains"]) -> Float[Array, "n chains"]:
+        rows, old, margin = (
+            lax.dynamic_slice_in_dim(x, block * width, width) for x in (w, spins, margins)
+        )
+        within = lax.dynamic_slice_in_dim(rows, block * width, width, axis=1)
+        fields = margin + einsum("bn,nc->bc", rows, spins)
+
+        def flip(spin: Array, changes: Array) -> Array:
+            field = fields[spin] + matmul(within[spin], changes)
+            return changes.at[spin].set(jnp.where(field > 0, 1, -1) - old[spin])
+
+        changes = lax.fori_loop(0, width, flip, jnp.zeros_like(old))
+        return lax.dynamic_update_slice_in_dim(spins, old + changes, block * width, 0)
+
+    return lax.fori_loop(0, len(w) // width, update, jnp.pad(states.T, ((0, padding), (0, 0))))[
+        :n
+    ].T
