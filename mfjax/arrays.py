@@ -11,6 +11,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 Tree = TypeVar("Tree")
 
+LANES = 8  # arithmetic on the CPU is several times slower if a length is no multiple of this
+
 
 def einsum(subscripts: str, *operands: ArrayLike) -> Float[Array, "..."]:
     """Contract at full precision: by default, accelerators round float32 to 10 bits or fewer."""
@@ -64,7 +66,7 @@ def max_rows(values: Array) -> Array:
 
 def _fold(combine: Callable, reduce: Callable, values: Array) -> Array:
     """Reduce the first axis; a short one by halving it, which vectorises where `reduce` won't."""
-    if len(values) > 32 or values.size > 2048 * len(values) > 2048 * 8:
+    if len(values) > 32:
         return reduce(values, axis=0)
     if len(values) == 1:
         return values[0]

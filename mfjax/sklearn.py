@@ -204,10 +204,10 @@ class RestrictedBoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMix
     Args:
         n_components: The number of hidden units.
         method: "gibbs" for persistent chains, "naive", "tap", "plefka3" or "exact"; or a method.
-        n_iter: Passes over the data. By default, 30 or enough for 5,000 updates.
+        n_iter: Passes over the data. By default, 30 or enough for 10,000 updates.
         batch_size: Rows in each update.
-        learning_rate: Where Adam's rate starts, from which it falls to 0. By default it follows the
-            number of visible units.
+        learning_rate: Where the rate starts, from which it falls to 0. By default it follows the
+            number of units and the batch size.
         binarize: If set, values above it count as 1 and the others as 0.
         random_state: For the start, the minibatches, the chains and `sample`.
 
@@ -237,7 +237,7 @@ class RestrictedBoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMix
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         spins = self._begin(X)
         per_pass = -(-len(spins) // self.batch_size)
-        steps = max(5000, 30 * per_pass) if self.n_iter is None else self.n_iter * per_pass
+        steps = max(10_000, 30 * per_pass) if self.n_iter is None else self.n_iter * per_pass
         return self._train(spins, sample_weight, steps)
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:

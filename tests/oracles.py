@@ -155,3 +155,22 @@ def matchings(weights, perfect):
             for pair in pairs:
                 edges[pair] += weight
     return total, edges / total
+
+
+def rbm(visible, hidden, seed=0, strength=0.7):
+    rng = np.random.default_rng(seed)
+    return (
+        rng.normal(0, 0.5, visible),
+        rng.normal(0, 0.5, hidden),
+        rng.normal(0, strength, (visible, hidden)),
+    )
+
+
+def rbm_joint(a, b, w, evidence=None):
+    factors = [((i,), [0, bias]) for i, bias in enumerate([*a, *b])]
+    factors += [((i, len(a) + j), [[0, 0], [0, value]]) for (i, j), value in np.ndenumerate(w)]
+    return Joint([2] * (len(a) + len(b)), factors, evidence)
+
+
+def draw(exact, count, seed=0):
+    return np.random.default_rng(seed).choice(exact.spins, count, p=exact.p)

@@ -38,7 +38,10 @@ class Cases:
 
         gaps = np.isnan(rows).any(axis=1)
         self._complete, self._partial = rows[~gaps], rows[gaps]
-        copies = int(np.clip(IMPUTED_ROWS // max(gaps.sum(), 1), 1, MOST_COPIES))
+        partial = np.count_nonzero(gaps[which])
+        copies = max(
+            1, min(MOST_COPIES * partial, max(IMPUTED_ROWS, partial)) // max(gaps.sum(), 1)
+        )
         self._masses = np.hstack(
             [masses[:, ~gaps], np.repeat(masses[:, gaps] / copies, copies, axis=1)]
         )

@@ -198,9 +198,9 @@ def _mean_field(cases: Cases, shares: Any, shrinkage: float) -> Ising:
 
 
 def _imputations(cases: Cases) -> int:
-    """Each round recovers the share of the information on a pair that was observed."""
-    lost = 1 - (1 - cases.missing_share) ** 2
-    return min(30, math.ceil(math.log(0.01) / math.log(lost))) if lost else 0
+    """A round closes the gap by the share of rows that show a pair and its closest neighbours."""
+    lost = min(0.95, 1 - (1 - cases.missing_share) ** 4)
+    return min(60, math.ceil(math.log(0.01) / math.log(lost))) if lost else 0
 
 
 def _choose(

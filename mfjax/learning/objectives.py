@@ -21,8 +21,6 @@ from mfjax.models.problem import Problem
 from mfjax.models.rbm import RBM
 from mfjax.solve.batch import map_in_pieces
 
-RELAXATION_STEPS = 5  # of the mean field equation, from each row of data
-RELAXATION_RATE = 0.5
 COMPLETION_SWEEPS = 10  # that draw a row's missing values
 
 
@@ -60,7 +58,9 @@ class Objective(NamedTuple):
 
     def first_memory(self, key: Array, model: Model, rows: Rows) -> Any:
         if self.kind == "chains":
-            count = min(self.method.chains, max(len(rows), 16))  # type: ignore[attr-defined]
+            count = self.method.chains  # type: ignore[attr-defined]
+            if isinstance(model, RBM):  # its chains cost as much as its rows
+                count = min(count, max(len(rows), 10))
             starts = _padded(model, jax.random.choice(key, rows, (count,)))
             system = Problem(model).system()
             return jax.vmap(system.values_of)(system.completed(key, starts))[
@@ -139,6 +139,8 @@ def _sweep(key: Array, model: Model, visible: Rows) -> Rows:
 
 def _relaxed_log_z(method: MeanField, model: RBM, rows: Rows) -> Float[Array, " rows"]:
     """A trained machine has many minima, so each row relaxes a few steps towards its own."""
+    # TAP's minima describe a small machine poorly, so there a row should stay close to the data.
+    steps = min(10, max(2, round(model.size**0.5 / 3)))
     frozen = lax.stop_gradient(model)
     system, live = Problem(frozen).system(), Problem(model).system()
     rows = jnp.where(jnp.isnan(rows), 0.5, rows)
@@ -146,12 +148,12 @@ def _relaxed_log_z(method: MeanField, model: RBM, rows: Rows) -> Float[Array, " 
 
     def one(start: Array) -> Array:
         def relax(_: Array, mean: Array) -> Array:
-            for layer in slice(model.visible_size), slice(model.visible_size, None):
+            for layer in slice(model.visible_size, None), slice(model.visible_size):
                 goal = system.mean(system.h + method.force(system, mean))[layer]
-                mean = mean.at[layer].add(RELAXATION_RATE * (goal - mean[layer]))
+                mean = mean.at[layer].add((goal - mean[layer]) / 2)
             return mean
 
-        mean = lax.fori_loop(0, RELAXATION_STEPS, relax, system.from_user(start))
+        mean = lax.fori_loop(0, steps, relax, system.from_user(start))
         return -method.free_energy(live, mean)
 
     return jax.vmap(one)(starts)

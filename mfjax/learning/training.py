@@ -23,11 +23,12 @@ from mfjax.learning.progress import progress_bar
 from mfjax.methods.base import Method
 from mfjax.methods.support import require_fit
 from mfjax.models.base import Model
+from mfjax.models.rbm import RBM
 from mfjax.solve.batch import batch_shape
 
 ROUND = 50  # steps between looks at the held-out rows and the progress bar
 DEFAULT_BATCH = 100  # for the objectives that are noisy anyway
-_ADAM = optax.adam(1.0)
+_ADAM, _PLAIN = optax.adam(1.0), optax.sgd(1.0)
 
 
 class TrainState(NamedTuple):
@@ -84,8 +85,8 @@ def train(
         model: Where to start.
         data: In the model's coding. For an `RBM`, the visible units.
         method: How to estimate the model's own moments. `Gibbs` keeps persistent chains.
-        optimizer: Any optax optimizer. By default Adam, at a rate that falls from `learning_rate`
-            to 0 over `steps`.
+        optimizer: Any optax optimizer. By default Adam, or plain gradient descent for an `RBM`, at
+            a rate that falls from `learning_rate` to 0 over `steps`.
         steps: How many updates to make.
         objective: "likelihood", or "moments" to match those of linear response. The latter is the
             default for mean field methods on pairwise models with nothing hidden.
@@ -116,13 +117,22 @@ def train(
     goal = Objective.choose(objective, model, method, gaps)
     if batch_size is None and goal.kind in ("chains", "relaxation"):
         batch_size = DEFAULT_BATCH
+    default, default_rate = _ADAM, min(0.05, 0.5 / math.sqrt(model.size))
+    if isinstance(model, RBM):
+        # Adam gives rare units as large steps as common ones, which costs an RBM several nats.
+        default, default_rate = (
+            _PLAIN,
+            2.5 * math.sqrt(min(1, (batch_size or 50) / 50) / model.size),
+        )
     plan = _Plan(
-        goal, optimizer or _ADAM, batch_size if batch_size and batch_size < data.shape[-2] else None
+        goal,
+        optimizer or default,
+        batch_size if batch_size and batch_size < data.shape[-2] else None,
     )
     rows = jnp.asarray(data), jnp.asarray(as_weights(weights, data.shape[-2]), model.dtype)
     state = state or _begin(plan, model, rows[0], jax.random.PRNGKey(seed))
 
-    learning_rate = learning_rate or min(0.05, 0.5 / math.sqrt(model.size))
+    learning_rate = learning_rate or default_rate
     scales = np.ones(steps) if optimizer else learning_rate * (1 - np.arange(steps) / steps)
     records, watch = [], _EarlyStopping(state.model)
     with progress_bar("Training", steps, progress) as advance:

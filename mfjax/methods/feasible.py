@@ -75,9 +75,8 @@ def _checker(system: FactorSystem, zero: bool) -> Callable[[Box], Box]:
     def as_log(mask: Array) -> Array:
         return jnp.where(mask, jnp.zeros_like(system.offset), -jnp.inf)
 
-    tables = ports.arrange(
-        [as_log((table == -jnp.inf) == zero) for table in system.couplings.tables]
-    )
+    sought = [as_log((table == -jnp.inf) == zero) for table in system.couplings.tables]
+    tables = ports.arrange(sought, filler=-jnp.inf if zero else 0)
 
     def check(box: Box) -> Box:
         meets = ports.send(tables, as_log(take(box, ports.states)), max_rows) == 0

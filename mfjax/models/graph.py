@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mfjax.arrays import Tree
+from mfjax.arrays import LANES, Tree
 from mfjax.models.structure import Structure, check_scopes
 
 _SCATTER_COST = 4  # of one scattered entry, in gathered ones
@@ -73,8 +73,9 @@ class Graph(Structure):
 
     @cached_property
     def directions(self) -> Directions:
-        slot, count, _ = _assign_slots(self.edges.ravel(), self.size)
+        slot, count, spill_owner = _assign_slots(self.edges.ravel(), self.size)
         owner = np.resize(np.arange(self.size, dtype=np.int32), count)
+        owner[count - len(spill_owner) :] = spill_owner
         reverse = np.arange(count, dtype=np.int32)
         owner[slot], reverse[slot] = self.edges, slot[:, ::-1]
         return _on_device(Directions(owner, reverse, slot[:, 0]))  # type: ignore[arg-type]
@@ -146,7 +147,8 @@ def _assign_slots(
     spills = np.flatnonzero(rank >= width)
     slot = rank * size + owner
     slot[spills] = width * size + np.arange(len(spills))
-    return slot.reshape(-1, 2), width * size + len(spills), owner[spills]
+    count = width * size + len(spills)
+    return slot.reshape(-1, 2), count + -count % LANES, np.pad(owner[spills], (0, -count % LANES))
 
 
 def _on_device(arrays: Tree) -> Tree:

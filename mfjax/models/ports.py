@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mfjax.arrays import stored, take
+from mfjax.arrays import LANES, stored, take
 
 _SMALL = 2048  # table entries, below which padding is cheaper than a kernel of one's own
 
@@ -42,10 +42,15 @@ class Ports:
         self.place: dict[tuple[int, int], Int[np.ndarray, "k f"]] = {}  # by group and axis
         self.size = 0
         for states in keys:
-            ends = [end for key in keys[states] for end in members[key]]
-            bounds = np.cumsum([len(groups[index].scopes) for index, _ in ends])
-            block = self.size + np.arange(states * bounds[-1], dtype=np.int32).reshape(states, -1)
-            self.place.update(zip(ends, np.split(block, bounds[:-1], axis=1)))
+            # Each port is filled up to whole vectors, with ends that send nothing.
+            ends, counts = [], []
+            for key in keys[states]:
+                lengths = [len(groups[index].scopes) for index, _ in members[key]]
+                ends += [*members[key], None]
+                counts += [*lengths, -sum(lengths) % LANES]
+            block = self.size + np.arange(states * sum(counts), dtype=np.int32).reshape(states, -1)
+            parts = zip(ends, np.split(block, np.cumsum(counts)[:-1], axis=1))
+            self.place.update((end, part) for end, part in parts if end)
             self.blocks.append((states, slice(self.size, self.size + block.size)))
             self.size += block.size
         self.ports = [[self._port(members[key], key[1]) for key in keys[k]] for k in keys]
@@ -53,12 +58,14 @@ class Ports:
 
     def gathered(self, values: Callable[[int, int], Any], dtype: Any) -> np.ndarray:
         """Lay out `values(group, axis)` like the messages."""
-        flat = np.empty(self.size, dtype)
+        flat = np.zeros(self.size, dtype)
         for end, place in self.place.items():
             flat[place] = values(*end)
         return flat
 
-    def arrange(self, tables: list[Array]) -> list[list[Float[Array, "r k ends"]]]:
+    def arrange(
+        self, tables: list[Array], filler: float = 0
+    ) -> list[list[Float[Array, "r k ends"]]]:
         """Lay out one log-table for each group as `send` takes them."""
 
         def facing(index: int, axis: int, rows: int) -> Array:
@@ -67,13 +74,14 @@ class Ports:
             padding = (0, rows - len(table)), (0, 0), (0, 0)
             return jnp.pad(table, padding, constant_values=-jnp.inf)
 
-        return [
-            [
-                jnp.concatenate([facing(*end, p.others.shape[1]) for end in p.members], 2)
-                for p in ports
-            ]
-            for ports in self.ports
-        ]
+        def of_port(port: Port) -> Array:
+            _, rows, ends = port.others.shape
+            table = jnp.concatenate([facing(*end, rows) for end in port.members], axis=2)
+            return jnp.pad(
+                table, ((0, 0), (0, 0), (0, ends - table.shape[2])), constant_values=filler
+            )
+
+        return [list(map(of_port, ports)) for ports in self.ports]
 
     def send(self, tables: list[list[Array]], incoming: Array, reduce: Callable) -> Array:
         """Add to each table what comes in at its other ends, and `reduce` over their states."""
@@ -83,10 +91,10 @@ class Ports:
             return reduce(table + sum(take(padded, places) for places in port.others)[:, None])  # type: ignore[index]
 
         blocks = [
-            jnp.concatenate(list(map(through, ports, arranged)), axis=1).ravel()
+            stored(jnp.concatenate(list(map(through, ports, arranged)), axis=1)).ravel()
             for ports, arranged in zip(self.ports, tables)
         ]
-        return stored(jnp.concatenate(blocks)) if blocks else incoming
+        return stored(jnp.concatenate(blocks)) if len(blocks) > 1 else next(iter(blocks), incoming)
 
     def _port(self, members: list[tuple[int, int]], rows: int) -> Port:
         depth = max(len(self.groups[index].shape) for index, _ in members) - 1
@@ -98,12 +106,16 @@ class Ports:
             parts.append(np.full((depth, rows, len(group.scopes)), self.size, np.int32))
             for row, (other, states) in enumerate(zip(others, joint)):
                 parts[-1][row, : len(states)] = self.place[index, other][states]
+        spare = -sum(part.shape[2] for part in parts) % LANES
+        parts.append(np.full((depth, rows, spare), self.size, np.int32))
         return Port(members, np.concatenate(parts, axis=2))
 
 
 def per_block(blocks: list[tuple[int, slice]], reduce: Callable, values: Array) -> Array:
     """Reduce each (K, count) block over its states, and give each state the result."""
-    parts = [
-        jnp.tile(reduce(values[place].reshape(states, -1)), states) for states, place in blocks
-    ]
-    return stored(jnp.concatenate(parts)) if parts else values
+
+    def reduced(states: int, place: slice) -> Array:
+        result = reduce(values[place].reshape(states, -1))
+        return jnp.tile(stored(result) if states > 4 else result, states)  # or each copy redoes it
+
+    return stored(jnp.concatenate([reduced(*block) for block in blocks])) if blocks else values

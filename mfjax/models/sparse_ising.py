@@ -74,9 +74,13 @@ class SparseIsing(SpinModel):
 
 class SparseCouplings(PairCouplings):
     def __init__(self, graph: Graph, w: Float[Array, " e"], slots: Slots, directions: Any) -> None:
-        self.graph, self.w, self.slots, self.directions = graph, w, slots, directions
+        self.graph, self.w, self.slots, self._directions = graph, w, slots, directions
         self.entries = self._by_slot(w, 0)
         self.multiply = jax.tree_util.Partial(_multiply, slots)
+
+    @property
+    def directions(self) -> Directions:
+        return self._directions or self.graph.directions
 
     def _by_slot(self, values: Any, empty: float) -> Float[Array, " slots"]:
         return take(jnp.append(values, empty), self.slots.edge)

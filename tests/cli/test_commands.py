@@ -117,3 +117,27 @@ def test_compare():
 def test_help_does_not_import_jax():
     program = "import sys, mfjax.cli.app; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], cwd=EXAMPLE.parents[1]).returncode == 0
+
+
+def test_fit_keeps_the_names_and_shows_them_as_text():
+    rows = ["1,1,0,x"] * 4 + ["1,0,0,x", "0,1,0,x"] + ["0,0,0,x"] * 4
+    Path("d.csv").write_text("\n".join(["[red]a,b\x1b[2J,never,note", *rows]))
+    done = mfjax("fit", "d.csv", "-o", "m.npz", "--drop", "note", "--penalty", 0)
+    assert done.exit_code == 0
+    assert r"+0.6931  [red]a ~ b\x1b[2J" in done.stdout
+    answer = json.loads(mfjax("fit", "d.csv", "-o", "m.npz", "--columns", "1,2,3", "--json").stdout)
+    assert (answer["rows"], answer["constant"], answer["stages"]) == (10, ["never"], ["exact"])
+    assert "[red]a " in mfjax("infer", "m.npz", "-m", "exact").stdout
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("1,0\n", "d.csv: The data has a single row"), ("1,0\n0,3\n", "line 2, column 2")],
+)
+def test_a_failed_fit_leaves_the_old_model(text, message):
+    Path("d.csv").write_text(text)
+    Path("m.npz").write_text("old")
+    done = mfjax("fit", "d.csv", "-o", "m.npz")
+    assert done.exit_code == 2
+    assert message in done.stderr
+    assert Path("m.npz").read_text() == "old"

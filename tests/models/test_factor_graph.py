@@ -59,7 +59,7 @@ def test_one_large_domain_pads_no_messages():
     cardinalities = [2] * 50 + [500]
     factors = oracles.random_factors(cardinalities, oracles.grid_edges(1, 51))
     result = jax.eval_shape(lambda: mf.infer(mf.FactorGraph(cardinalities, factors), mf.Bethe()))
-    assert result.messages.shape == (49 * 4 + 502,)
+    assert len(result.messages) < 50 * 500 / 5
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,99 @@
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import mfjax as mf
+from tests import oracles
+
+H, W = oracles.glass(6, 0.8)
+EXACT = oracles.ising(H, W)
+DATA = oracles.draw(EXACT, 3000)
+ROWS = np.array([[1, 1]] * 4 + [[1, 0], [0, 1]] + [[0, 0]] * 4)
+
+
+@pytest.mark.parametrize(
+    "data", [ROWS, 2 * ROWS - 1, ROWS == 1, ROWS.tolist(), pd.DataFrame(ROWS, dtype="Int8")]
+)
+def test_every_coding_gives_the_same_model(data):
+    model = mf.fit(data, penalty=0).model
+    assert_allclose(model.h, 0, atol=1e-6)
+    assert_allclose(model.w[0, 1], np.log(2), atol=1e-6)
+
+
+@pytest.mark.parametrize(("stage", "atol"), [("exact", 1e-5), ("pseudolikelihood", 3e-3)])
+def test_weights_that_are_the_distribution_give_the_model(stage, atol):
+    model = mf.fit(EXACT.spins, weights=EXACT.p, penalty=0, stage=stage).model
+    assert_allclose(model.w, W, atol=atol)
+    assert_allclose(model.h, H, atol=atol)
+
+
+@pytest.mark.parametrize("l1", [False, True])
+def test_the_penalty_is_the_one_that_is_documented(l1):
+    model = mf.fit(DATA, penalty=0.1, l1=l1).model
+    w = np.asarray(model.w)
+    fitted = oracles.ising(np.asarray(model.h), w)
+    gradient = np.cov(DATA.T, ddof=0) - fitted.covariance
+    assert_allclose(fitted.mean, DATA.mean(axis=0), atol=1e-5)
+    assert_allclose(gradient[w != 0], 0.1 * (np.sign(w) if l1 else w)[w != 0], atol=1e-5)
+    assert (abs(gradient[w == 0]) <= 0.1).all()
+    assert (np.count_nonzero(w) < 30) == l1
+
+
+def test_the_chosen_penalty_follows_the_data():
+    noise = np.random.default_rng(0).choice([-1, 1], DATA.shape)
+    assert mf.fit(DATA).penalty < 0.05 < mf.fit(noise).penalty
+    assert_allclose(mf.fit(DATA[::-1]).model.w, mf.fit(DATA).model.w)
+    found = mf.fit(DATA, stage="mean-field")
+    assert found.stages == ("mean-field",)
+    assert abs(found.model.w - W).mean() < 0.3 * abs(W).mean()
+
+
+def test_missing_values_do_not_weaken_the_couplings():
+    data = np.where(np.random.default_rng(1).random(DATA.shape) < 0.3, np.nan, DATA)
+    found = mf.fit(data, penalty=1e-4)
+    assert (found.rows, found.missing) == (3000, np.isnan(data).sum())
+
+    def likelihood(h, w):
+        agrees = ~(data[:, None] == -EXACT.spins).any(axis=2)
+        return np.log(agrees @ oracles.ising(np.asarray(h), np.asarray(w)).p).mean()
+
+    # Only a fit close to the maximum explains its own data better than the truth does.
+    assert likelihood(found.model.h, found.model.w) > likelihood(H, W)
+
+
+def test_a_constant_column_is_named_and_uncoupled():
+    found = mf.fit(pd.DataFrame({"a": ROWS[:, 0], "never": 0, "b": ROWS[:, 1]}))
+    assert found.constant == ("never",)
+    assert found.model.names == ("a", "never", "b")
+    assert not found.model.w[1].any()
+    assert -np.inf < found.model.h[1] < -1
+    assert mf.fit([[1, 0], [1, 0]]).constant == (0, 1)
+
+
+def test_samples_of_a_large_fit_look_like_the_data():
+    # Rare bursts, as among neurons: no pairwise model made these.
+    rng = np.random.default_rng(0)
+    data = rng.random((4000, 40)) < rng.beta(0.4, 5, (4000, 1))
+    found = mf.fit(data)
+    assert found.stages == ("mean-field", "pseudolikelihood", "moments")
+    drawn = mf.sample(jax.random.key(0), found.model, 4000, init=2 * data - 1)
+    assert abs((drawn > 0).mean(axis=0) - data.mean(axis=0)).mean() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ([[0, 1], [1, 2]], "2 in row 1 of column 1"),
+        ([[0, 1], [-1, 1], [-1, 0], [1, 1]], "0 in row 0 of column 0"),
+        ([[0, 1], [1]], "one length"),
+        ([[0, 1]], "single row"),
+        (np.zeros((0, 3)), "not empty"),
+        ([[0, np.nan], [1, np.nan]], "Column 1 has no values"),
+        (np.zeros((2, 20_000)), "limit"),
+    ],
+)
+def test_bad_data(data, message):
+    with pytest.raises(ValueError, match=message):
+        mf.fit(data)

@@ -1,0 +1,93 @@
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import mfjax as mf
+from tests import oracles
+from tests.methods.test_plefka import TERMS
+
+KEY = jax.random.key(0)
+H, W = oracles.glass(6, 0.8)
+CARDINALITIES = [2, 3, 3, 2, 2, 3]
+FACTORS = oracles.random_factors(
+    CARDINALITIES, [(0,), (0, 1), (1, 2, 3), (5, 4), (5, 2)], zeros=0.15
+)
+CASES = {
+    "dense": (mf.Ising(H, W), lambda e: oracles.ising(H, W, e)),
+    "sets": (
+        mf.HigherOrderIsing(H, TERMS),
+        lambda e: oracles.Enumerated(H, oracles.set_energy(6, TERMS), e),
+    ),
+    "rbm": (mf.RBM(*oracles.rbm(4, 2)), lambda e: oracles.rbm_joint(*oracles.rbm(4, 2), e)),
+    "tables": (
+        mf.FactorGraph(CARDINALITIES, FACTORS),
+        lambda e: oracles.Joint(CARDINALITIES, FACTORS, e),
+    ),
+}
+EVIDENCE = np.array([np.nan] * 4 + [1, np.nan])
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("by_chains", [False, True])
+def test_samples_follow_the_distribution(case, by_chains):
+    model, oracle = CASES[case]
+    count, p = 20_000, oracle(EVIDENCE).p.ravel()
+    init = np.full((count, 6), np.nan) if by_chains else None
+    drawn = np.asarray(mf.sample(KEY, model, count, EVIDENCE, init, sweeps=40))
+    codes = np.ravel_multi_index(np.maximum(drawn, 0).astype(int).T, model.state_counts)
+    counts = np.bincount(codes, minlength=len(p))
+    assert not counts[p == 0].any()
+    assert (abs(counts - count * p) <= 4.5 * np.sqrt(count * p) + 1).all()
+
+
+def test_annealing_gives_each_mode_its_share():
+    n = 20
+    model = mf.Ising(np.full((2, n), 0.03, "float32"), np.float32(0.15 * (1 - np.eye(n))))
+    drawn = mf.sample(KEY, model, 3000)
+    assert drawn.shape == (2, 3000, n)
+    assert (drawn[0] != drawn[1]).any()
+    assert_allclose(drawn.mean(), mf.infer(model, mf.Exact()).mean.mean(), atol=0.05)
+
+
+def test_a_large_sparse_model():
+    drawn = mf.sample(
+        KEY,
+        mf.SparseIsing(np.zeros(200), oracles.grid_edges(1, 200), np.full(199, 0.5)),
+        500,
+        sweeps=50,
+    )
+    assert_allclose((drawn[:, 1:] * drawn[:, :-1]).mean(), np.tanh(0.5), atol=0.015)
+
+
+def test_failures_are_nan():
+    with pytest.warns(mf.ConvergenceWarning, match="1 of 2"):
+        drawn = mf.sample(KEY, mf.Ising(np.stack([H, H * np.nan]), W), 3)
+    assert np.isnan(drawn).all(axis=(1, 2)).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_gibbs_as_a_method(case):
+    model, oracle = CASES[case]
+    result, exact = mf.infer(model, mf.Gibbs(1, sweeps=200), EVIDENCE), oracle(EVIDENCE)
+    assert_allclose(result.log_z, exact.log_z, atol=0.05)
+    if case == "tables":
+        assert_allclose(result.marginals, exact.marginals, atol=0.015)
+    else:
+        assert_allclose(
+            result.mean, exact.marginals[:, 1] if case == "rbm" else exact.mean, atol=0.03
+        )
+
+
+def test_gibbs_has_derivatives():
+    method, exact = mf.Gibbs(sweeps=100), oracles.ising(H, W)
+    assert_allclose(mf.covariance(mf.Ising(H, W), method), exact.covariance, atol=0.04)
+    assert_allclose(
+        jax.grad(lambda h: mf.infer(mf.Ising(h, W), method).log_z)(H), exact.mean, atol=0.03
+    )
+
+
+def test_chains_that_disagree_have_not_converged():
+    with pytest.warns(mf.ConvergenceWarning):
+        result = mf.infer(mf.Ising(np.zeros(6), 2 * (1 - np.eye(6))), mf.Gibbs(sweeps=100))
+    assert result.residual > 0.9
