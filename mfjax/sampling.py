@@ -93,7 +93,7 @@ def _from_list(key: Array, chains: Chains, count: int) -> States:
 
 
 def _annealed(key: Array, chains: Chains, count: int, steps: int) -> States:
-    """Annealing can leave a mode with the wrong share of the chains, which their weights put right."""
+    """Annealing can give a mode the wrong share of the chains, which their weights put right."""
     anneal_key, choice_key = jax.random.split(key)
     states, estimates = chains.annealed(anneal_key, count, max(steps, 1))
     weights, possible = jax.nn.softmax(estimates), estimates > -jnp.inf

@@ -14,7 +14,7 @@ from mfjax.methods.base import Method
 from mfjax.methods.exact.method import Exact
 from mfjax.methods.support import method_named
 from mfjax.models.rbm import RBM
-from mfjax.sampling import sample
+from mfjax.sampling import MOST_LISTED, sample
 
 try:
     from sklearn.base import (
@@ -41,7 +41,7 @@ class _Machine(DensityMixin, BaseEstimator):
     model_: Any
 
     def score_samples(self, X: Any) -> np.ndarray:
-        """Return each row's log-likelihood if it is cheap to compute exactly, else its pseudo-log-likelihood.
+        """Return each row's exact log-likelihood if that is cheap, else its pseudo-log-likelihood.
 
         For the latter, missing values are first set to their likelier state.
         """
@@ -58,8 +58,8 @@ class _Machine(DensityMixin, BaseEstimator):
         check_is_fitted(self)
         rng = check_random_state(self.random_state if random_state is None else random_state)
         starts = self._with_hidden(self._examples[rng.randint(len(self._examples), size=n_samples)])
-        starts = None if self.model_.size <= 16 else starts
-        drawn = sample(jax.random.key(rng.randint(2**31)), self.model_, n_samples, init=starts)
+        init = None if 2**self.model_.size <= MOST_LISTED else starts
+        drawn = sample(jax.random.key(rng.randint(2**31)), self.model_, n_samples, init=init)
         return self._decoded(np.asarray(drawn)[:, : self.n_features_in_])
 
     def impute(self, X: Any) -> np.ndarray:
@@ -215,6 +215,8 @@ class RestrictedBoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMix
         model_: The `RBM`.
         history_: That of the last call to `fit` or `partial_fit`.
     """
+
+    _state: Any
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """The pseudolikelihood stage at a given penalty, against scikit-learn and tuned NumPy."""
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 import mfjax as mf
 from benchmarks.datasets import splits
@@ -27,8 +28,9 @@ def compare(name, train, test, penalty):
     }
     row, scores, times = {"Data": name}, {}, {}
     for peer, call in fits.items():
-        # One after the other, since each library's idle threads slow the next.
-        (times[peer],), scores[peer] = warm(call), mf.pseudo_log_likelihood(call(), test).mean()
+        # One thread is their best setting: with two, NumPy's and SciPy's pools fight.
+        with threadpool_limits(1):
+            (times[peer],), scores[peer] = warm(call), mf.pseudo_log_likelihood(call(), test).mean()
         row[f"{peer}, ms (score)"] = f"{ms(times[peer])} ({scores[peer]:.3f})"
     require_close(name, scores["mfjax"], scores["NumPy"], 0.02)
     return row | {

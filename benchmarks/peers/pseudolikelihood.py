@@ -18,7 +18,7 @@ def by_regressions(spins, penalty):
 
 
 def by_numpy(spins, penalty):
-    """One joint L-BFGS, on centred and merged rows in float32, stopped as early as the score allows."""
+    """One joint L-BFGS, on centred and merged rows in float32, with a loose tolerance."""
     packed = np.packbits(spins > 0, axis=1)
     _, first, counts = np.unique(
         packed.view(f"V{packed.shape[1]}"), return_index=True, return_counts=True

@@ -61,7 +61,9 @@ def _as_text(report: dict[str, Any]) -> str:
         lines.append(f"held out    {report['held_out_score']:.4f} nats a row")
     if report["mean_error"] is not None:
         lines.append(
-            f"moments     off by {report['mean_error']:.4f} for units, {report['pair_error']:.4f} for pairs"
+            "moments     off by {mean_error:.4f} for units, {pair_error:.4f} for pairs".format(
+                **report
+            )
         )
     if report["constant"]:
         lines.append(f"constant    {', '.join(report['constant'])}")

@@ -35,8 +35,8 @@ def load_table(
             name = f" ({names[column]!r})" if names else ""
             raise ValueError(
                 f"{'row' if is_array else 'line'} {lines[row]}, column {column + 1}{name} holds "
-                f"{str(cells[row, column])[:40]!r}, a value that a binary column cannot have. Write "
-                "0/1, -1/1, true/false or y/n, with ? or nothing where a value is missing; or leave "
+                f"{str(cells[row, column])[:40]!r}, which a binary column cannot. Write "
+                "0/1, -1/1, true/false or y/n, and ? or nothing for a missing value; or leave "
                 f"the column out with --drop {column + 1}."
             )
         if not names and len(kept) < cells.shape[1]:

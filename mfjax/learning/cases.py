@@ -38,9 +38,9 @@ class Cases:
 
         gaps = np.isnan(rows).any(axis=1)
         self._complete, self._partial = rows[~gaps], rows[gaps]
-        partial = np.count_nonzero(gaps[which])
+        partial = int(gaps[which].sum())
         copies = max(
-            1, min(MOST_COPIES * partial, max(IMPUTED_ROWS, partial)) // max(gaps.sum(), 1)
+            1, min(MOST_COPIES * partial, max(IMPUTED_ROWS, partial)) // max(len(self._partial), 1)
         )
         self._masses = np.hstack(
             [masses[:, ~gaps], np.repeat(masses[:, gaps] / copies, copies, axis=1)]

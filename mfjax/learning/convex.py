@@ -22,7 +22,7 @@ Scalar = Float[Array, ""]
 
 
 def loss_of(exact: bool, rows: Rows, shares: Float[Array, " rows"]) -> Callable[[Ising], Scalar]:
-    """Return minus the mean log-likelihood, or pseudo-log-likelihood, as a function of the model."""
+    """Return minus the mean (pseudo-)log-likelihood, as a function of the model."""
     moments = Moments.of(rows, shares)
 
     def by_likelihood(model: Ising) -> Scalar:
@@ -100,7 +100,7 @@ def _quasi_newton(function: Callable[[Pair], Scalar], start: Pair, tol: Any) -> 
 def _proximal(
     loss: Callable[[Ising], Scalar], frame: Frame, start: Ising, penalty: Any, tol: Any
 ) -> Ising:
-    """Accelerated proximal gradient descent, with a length that adapts and momentum that restarts."""
+    """Accelerated proximal gradient descent, whose length adapts and whose momentum restarts."""
     scales, origin = jnp.outer(frame.scale, frame.scale), Ising(0 * start.h, 0 * start.w)
 
     def smooth(point: Pair) -> Scalar:

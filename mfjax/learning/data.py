@@ -26,7 +26,7 @@ def as_table(data: Any) -> Table:
     try:
         if hasattr(data, "fillna"):  # pandas has a missing value of its own
             data = data.astype(float)
-        values = np.ma.filled(np.ma.asarray(data, float), np.nan)
+        values: np.ndarray = np.ma.filled(np.ma.asarray(data, float), np.nan)
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"data is not a table of numbers ({error}). Give all its rows one length, and code "

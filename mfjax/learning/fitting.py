@@ -111,7 +111,7 @@ def fit(
         h[varies], w[np.ix_(varies, varies)] = jax.device_get((found.model.h, found.model.w))
     if not found.converged:
         warnings.warn(
-            f"The model's samples still differ from the data, by {found.mean_error:.3f} in the mean "
+            f"The model's samples differ from the data by {found.mean_error:.3f} in the mean "
             "probability of a unit. Raise the penalty, or use a model with hidden units.",
             ConvergenceWarning,
             stacklevel=2,

@@ -165,7 +165,7 @@ class _Iterate(NamedTuple):
 
 @dataclass(frozen=True)
 class _Coupled:
-    """From order 3 the pairs are coupled: solve TAP again, with the higher terms as they last were."""
+    """From order 3 the pairs are coupled: solve TAP again, with the higher terms held."""
 
     method: Plefka
 
@@ -221,7 +221,7 @@ def _bethe(moments: _Moments) -> Solution:
         for a in (1, -1)
         for b in (1, -1)
     }
-    w = sum(a * b * value for (a, b), value in logs.items()) / 4
+    w: Any = sum(a * b * value for (a, b), value in logs.items()) / 4
     cavities = sum(a * value for (a, _), value in logs.items()) / 4
     force = jnp.sum(
         jnp.where(jnp.eye(len(m), dtype=bool), 0, jnp.arctanh(other) - cavities), axis=1
@@ -232,4 +232,4 @@ def _bethe(moments: _Moments) -> Solution:
         force,
         curvature,
         unsolved,
-    )  # type: ignore[union-attr]
+    )

@@ -43,8 +43,8 @@ def pseudo_log_likelihood(model: Model, data: Any) -> Float[Array, "*batch rows"
     data = as_data(model, data)
     if has_gaps(model, data):
         raise ValueError(
-            f"data{list(first_true(np.isnan(data)))} is missing, but the pseudolikelihood conditions "
-            "on all the other variables. Use log_likelihood, or drop or impute such rows."
+            f"data{list(first_true(np.isnan(data)))} is missing, but the pseudolikelihood "
+            "conditions on all the other variables. Use log_likelihood, or impute such rows."
         )
     return _pseudo_log_likelihood(model, data)
 

@@ -1,7 +1,7 @@
 """Move an Ising model until its own samples have the data's moments.
 
 A model can predict each spin well from the others and still drift, left to itself, to states
-unlike any in the data. Persistent chains find those states, and the likelihood's gradient removes them.
+unlike any in the data. Persistent chains find them, and the likelihood's gradient removes them.
 """
 
 from functools import partial

@@ -166,7 +166,7 @@ def _responding_log_z(method: MeanField, model: Model, init: Start) -> tuple[Arr
     )
     frozen, system = problem.system(), Problem(model).without_nan().system()
     mean = finite_part(frozen.mean(root.state))
-    # The mean of a quadratic energy is its value at the means, plus half its Hessian on the covariance.
+    # A quadratic's mean is its value at the means, plus half its Hessian on the covariance.
     curvature = jax.vmap(lambda row: jax.jvp(jax.grad(system.couplings.energy), (mean,), (row,))[1])
     energy = inner(system.h, mean) + system.couplings.energy(mean) + system.offset
     energy += jnp.trace(curvature(finite_part(covariance))) / 2

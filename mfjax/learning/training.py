@@ -107,7 +107,7 @@ def train(
     data = as_data(model, data)
     if is_traced((model, data)):
         raise TypeError("train runs from Python. Inside jit or grad, use log_likelihood.")
-    counts = steps, 1 if batch_size is None else batch_size, patience, data.shape[-2]
+    counts: Any = steps, 1 if batch_size is None else batch_size, patience, data.shape[-2]
     if not all(isinstance(count, numbers.Integral) and count > 0 for count in counts):
         raise ValueError(
             f"steps, batch_size, patience and the rows of data must each be 1 or more: {counts}."
@@ -152,8 +152,8 @@ def train(
     if failures := np.count_nonzero(history["failed"]):
         warnings.warn(
             f"{method} failed in {failures:,} of {history['failed'].size:,} updates, which were "
-            "skipped. Check that the model allows all the data; then lower the learning rate or try "
-            "another method.",
+            "skipped. Check that the model allows all the data; then lower the learning rate or "
+            "try another method.",
             ConvergenceWarning,
             stacklevel=2,
         )

@@ -112,7 +112,7 @@ class Model:
         raise NotImplementedError
 
     def with_learned(self, proposal: Self) -> Self:
-        """Return `proposal`, but with the zeros and the offset of this model: data cannot tell those."""
+        """Return `proposal` with the zeros and the offset of this model, which are not learned."""
         merged = jax.tree.map(lambda old, new: jnp.where(old == -jnp.inf, old, new), self, proposal)
         vars(merged)["offset"] = self.offset
         return merged

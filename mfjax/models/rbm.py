@@ -39,7 +39,7 @@ class RBM(SpinModel):
         ):
             raise ValueError(
                 f"The biases have shapes {a.shape} and {b.shape}, and w has {w.shape}. Give them "
-                "(..., visible), (..., hidden) and (..., visible, hidden), with a unit in each layer."
+                "(..., visible), (..., hidden) and (..., visible, hidden), none of them empty."
             )
         self._store(offset, w.dtype, visible_bias=a, hidden_bias=b, w=w)
 
@@ -70,7 +70,7 @@ class RBM(SpinModel):
         biases = self.visible_bias.sum(-1) + self.hidden_bias.sum(-1)
         return self.offset + biases / 2 + self.w.sum((-2, -1)) / 4
 
-    def couplings(self, problem: Any) -> "LayerCouplings":
+    def couplings(self, problem: Any) -> Any:
         return LayerCouplings(self.w / 4)
 
     def sets(self) -> list[tuple[np.ndarray, Float[Array, "*batch t"]]]:

@@ -172,7 +172,7 @@ class SpinSystem(NamedTuple):
         return self.where_free(2 * ups.astype(fields.dtype) - 1, self.evidence)
 
     def completed(self, key: Array, rows: Float[Array, "chains n"]) -> Float[Array, "chains n"]:
-        """Return states that follow the evidence, then `rows`, and are drawn where those are NaN."""
+        """Return states that follow the evidence, then `rows`, and are otherwise drawn."""
         drawn = self.draw(key, jnp.broadcast_to(self.h, rows.shape))
         return jnp.where(jnp.isnan(rows), drawn, self.where_free(self.state_of(rows), drawn))
 

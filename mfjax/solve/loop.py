@@ -6,7 +6,7 @@ suit the platform, with the stragglers regrouped so that they hold up no one els
 
 import math
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, Protocol, Self, TypeVar
 
 import jax
@@ -20,6 +20,7 @@ from mfjax.arrays import byte_count, select, take
 CACHE_BYTES = 2**19  # of one chunk's inputs, so that all that a step touches stays in L2
 REGROUP_BYTES = 2**29  # the most that an accelerator copies to regroup stragglers
 LAUNCH_BYTES = 2**24  # below this, a step on an accelerator takes as long as its launches
+STRIDE = 4  # steps between an accelerator's reports to the host, each of which stalls it
 NARROWING = 8  # a chunk stops when all but one in this many of its members have
 
 
@@ -53,7 +54,12 @@ def _loop(stepper: Stepper[State], mapped: Mapped) -> Callable[[Any, State], Sta
     @custom_vmap
     def run(problem: Any, state: State) -> State:
         if not mapped:
-            return lax.while_loop(lambda state: state.running, stepper(problem), state)
+            return lax.platform_dependent(
+                problem,
+                state,
+                cpu=lambda p, state: lax.while_loop(lambda state: state.running, stepper(p), state),
+                default=partial(_advance, stepper, (), 0, STRIDE),
+            )
         batch = _Batch(stepper, mapped, problem, state)
         return lax.platform_dependent(state, cpu=batch.in_chunks, default=batch.whole)
 
@@ -101,15 +107,15 @@ class _Batch:
             most = _power_of_two(REGROUP_BYTES / self.member_bytes)
             widths.append(min(widths[-1] // NARROWING, most))
         leaves = [width // NARROWING for width in widths[:-1]] + [0]
-        state = self._together(state, leaves[0])
+        state = self._together(state, leaves[0], STRIDE)
         for width, leave in zip(widths[1:], leaves[1:]):
-            state = self._regrouped(state, width, leave)
+            state = self._regrouped(state, width, leave, STRIDE)
         return state
 
-    def _together(self, state: State, leave: int) -> State:
-        return _advance(self.stepper, self.mapped, leave, self.problem, state)
+    def _together(self, state: State, leave: int, stride: int = 1) -> State:
+        return _advance(self.stepper, self.mapped, leave, stride, self.problem, state)
 
-    def _regrouped(self, state: State, width: int, leave: int) -> State:
+    def _regrouped(self, state: State, width: int, leave: int, stride: int = 1) -> State:
         """Gather the running members `width` at a time, and advance each such chunk."""
         running = state.running.ravel()
         (queue,) = jnp.nonzero(running, size=self.count + width, fill_value=self.count)
@@ -127,7 +133,7 @@ class _Batch:
             part = jax.tree.map(lambda leaf: take(leaf, flat), state)
             # The padding of the last chunk repeats a member, and must not count as running.
             part = part._replace(running=members < self.count)
-            part = _advance(self.stepper, (self.private,), leave, problem, part)
+            part = _advance(self.stepper, (self.private,), leave, stride, problem, part)
             return jax.tree.map(lambda old, new: old.at[members].set(new, mode="drop"), state, part)
 
         axes = len(self.shape)
@@ -137,15 +143,19 @@ class _Batch:
 
 
 def _advance(
-    stepper: Stepper[State], mapped: Mapped, leave: int, problem: Any, state: State
+    stepper: Stepper[State], mapped: Mapped, leave: int, stride: int, problem: Any, state: State
 ) -> State:
     """Step a batch in unison until at most `leave` members are running."""
 
     def member(problem: Any, state: State) -> State:
         step = stepper(problem)
+
+        def guarded(_: Any, state: State) -> State:
+            return select(state.running, step(state), state)
+
         return lax.while_loop(
             lambda state: _total_over_batch(state.running.astype(jnp.int32)) > leave,
-            lambda state: select(state.running, step(state), state),
+            partial(guarded, 0) if stride == 1 else partial(lax.fori_loop, 0, stride, guarded),
             state,
         )
 

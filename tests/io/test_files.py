@@ -105,7 +105,7 @@ def test_files_as_people_save_them(saved, suffix, text, change):
         ("m.uai", "MARKOV 2 90000 90000 1 2 0 1 8100000000 1", "ends in the table of factor 0"),
         ("m.uai", "", "MARKOV or BAYES"),
         ("m.uai", UAI.encode("utf-16"), "UTF-8"),
-        ("m.uai.gz", gzip.compress(UAI.encode())[:-12], "unpacked"),
+        ("m.uai.gz", gzip.compress(UAI.encode(), mtime=0)[:-12], "unpacked"),
         ("m.fg", FG.replace("5 6", "6 6"), "factor 1 lists the index 6.*out of range"),
         ("m.fg", FG.replace("2 3\n5", "3 3\n5"), "factor 1 gives variable 7"),
         ("m.fg", FG[:-4], "ends in factor 1"),

@@ -1,4 +1,4 @@
-"""Many Markov chains at once. A state is written as the means of the distribution that is sure of it."""
+"""Many Markov chains at once. A state is a vector of means that are certain."""
 
 from functools import partial
 from typing import Any

@@ -37,7 +37,7 @@ class Gibbs(Method):
         whole = all(isinstance(value, numbers.Integral) for value in vars(self).values())
         if not whole or self.chains < 2 or self.sweeps < KEPT:
             raise ValueError(
-                f"{self} needs a whole number as its seed, 2 chains or more, and {KEPT} sweeps or more."
+                f"{self} needs whole numbers: a seed, 2 chains or more, and {KEPT} sweeps or more."
             )
 
     def workspace(self, model: Model) -> int:
