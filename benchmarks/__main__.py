@@ -25,7 +25,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)}; by default, all")
     parser.add_argument("--quick", action="store_true", help="small inputs, to check agreement")
-    parser.add_argument("--data", type=Path, help="a folder that holds uai/")
+    parser.add_argument("--data", type=Path, help="a folder that holds uai/ and binary/")
     parser.add_argument("--pgmax", type=Path, help="a Python with pgmax==0.6.1 and jax==0.7.2")
     parser.add_argument("--write", type=Path, help="a page whose marked tables to replace")
     options = parser.parse_args()

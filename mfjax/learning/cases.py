@@ -15,6 +15,7 @@ FOLDS = 5
 FEW_ROWS = 1000  # below this, every fold is held out in turn
 IMPUTED_ROWS, MOST_COPIES = 10_000, 20
 IMPUTING_SWEEPS = 10
+PADDED_TO = 64
 
 
 class Cases:
@@ -45,6 +46,8 @@ class Cases:
         self._masses = np.hstack(
             [masses[:, ~gaps], np.repeat(masses[:, gaps] / copies, copies, axis=1)]
         )
+        # Filled up with rows that count nothing: whole vectors are faster, and recompile less.
+        self._masses = np.pad(self._masses, ((0, 0), (0, -self._masses.shape[1] % PADDED_TO)))
         self.shares = self._normalised(self._masses.sum(axis=0))
 
         observed = (
@@ -74,9 +77,8 @@ class Cases:
 
     def _set(self, imputed: Any) -> None:
         self._imputed = np.asarray(imputed, self.dtype)
-        self.rows = jnp.asarray(
-            np.vstack([self._complete, self._imputed.reshape(-1, self._complete.shape[1])])
-        )
+        rows = np.vstack([self._complete, self._imputed.reshape(-1, self._complete.shape[1])])
+        self.rows = jnp.asarray(np.pad(rows, ((0, -len(rows) % PADDED_TO), (0, 0))))
 
     def _normalised(self, masses: np.ndarray) -> Array:
         return jnp.asarray((masses / masses.sum()).astype(self.dtype))

@@ -10,7 +10,7 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float
 
-from mfjax.arrays import einsum, inner, matmul, select, stored
+from mfjax.arrays import einsum, inner, matmul, select
 from mfjax.learning.coordinates import Frame, Moments, Pair, with_diagonal
 from mfjax.learning.likelihood import Rows, whole
 from mfjax.methods.exact.method import Exact
@@ -40,7 +40,7 @@ def _conditional_loss(fields: Rows, rows: Rows, shares: Array) -> Scalar:
     """Σ shares * ln(1 + exp(-2 s f)), whose value and gradient come from one tanh."""
     size = jnp.abs(fields)
     losses = size - rows * fields + jnp.log(2 / (1 + jnp.abs(jnp.tanh(fields))))
-    return matmul(shares, stored(losses)).sum()
+    return matmul(shares, losses).sum()
 
 
 @partial(_conditional_loss.defjvp, symbolic_zeros=True)
@@ -92,7 +92,7 @@ def _quasi_newton(function: Callable[[Pair], Scalar], start: Pair, tol: Any) -> 
         return point, state, carry[2] + 1, jnp.where(gain > tol, 0, idle + 1)
 
     def running(carry: Any) -> Array:
-        return (carry[3] < 3) & (carry[2] < MAX_STEPS)
+        return (carry[3] < 2) & (carry[2] < MAX_STEPS)
 
     return lax.while_loop(running, step, (start, solver.init(start), 0, 0))[0]
 

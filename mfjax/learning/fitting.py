@@ -28,7 +28,7 @@ START_SHRINKAGE = 0.4
 SHRINKAGES = (1.0, 0.8, 0.6, 0.45, 0.3, 0.2, 0.1, 0.05, 0.02, 0.01)
 PENALTIES = tuple(10 ** np.arange(1, -6.1, -0.5))
 # Gains in nats a row at which a minimisation ends.
-ROUGH, FINE, EXACT_ROUGH, EXACT_FINE = 3e-4, 2e-5, 1e-6, 1e-14
+ROUGH, FINE, EXACT_ROUGH, EXACT_FINE = 3e-4, 1e-4, 1e-6, 1e-14
 # The rate and the steps of each round of moment matching.
 ROUNDS = ((0.05, 1500), (0.02, 1500), (0.01, 3000))
 AGREEMENT, DISAGREEMENT = 0.005, 0.02  # mean errors of the probabilities
@@ -183,13 +183,15 @@ def _fit(cases: Cases, stage: str, penalty: float | None, l1: bool) -> Fit:
         float(penalty),
         held_out_score,
     )
+    if stage in ("mean-field", "pseudolikelihood"):
+        return found
     data = Moments.of(cases.rows, cases.shares)
     if exact:
         mean = infer(model, Exact()).mean
         return _compared(
             found, Moments(mean, covariance(model, Exact()) + np.outer(mean, mean)), data
         )
-    return _matched(found, cases, data, l1) if stage == "moments" else found
+    return _matched(found, cases, data, l1)
 
 
 def _mean_field(cases: Cases, shares: Any, shrinkage: float) -> Ising:
@@ -206,20 +208,23 @@ def _imputations(cases: Cases) -> int:
 def _choose(
     cases: Cases, exact: bool, solve: Callable[..., Ising], choices: tuple[float, ...], start: Ising
 ) -> tuple[float, float, Ising]:
-    """Weaken the penalty while the held-out score improves."""
+    """Weaken the penalty while the held-out score improves, and interpolate around the best."""
     splits = list(cases.splits())
     models, best = [start] * len(splits), (choices[0], -math.inf, start)
+    path: list[float] = []
     for choice in choices:
         models = [solve(model, shares, choice) for model, (shares, _) in zip(models, splits)]
-        scores = [
-            convex.score(exact, model, cases.rows, s) for model, (_, s) in zip(models, splits)
-        ]
-        score = float(np.mean(scores))
-        if score > best[1]:
-            best = choice, score, models[0]
-        elif not score > best[1] - 1e-2:  # a strong L1 penalty gives one model over a range
+        scores = [convex.score(exact, m, cases.rows, held) for m, (_, held) in zip(models, splits)]
+        path.append(float(np.mean(scores)))
+        if path[-1] > best[1]:
+            best = choice, path[-1], models[0]
+        elif not path[-1] > best[1] - 1e-2:  # a strong L1 penalty gives one model over a range
             break
-    return best
+    top = choices.index(best[0])
+    if not (0 < top < len(path) - 1 and math.isfinite(path[top + 1])):
+        return best
+    a, b, _ = np.polyfit(np.log(choices[top - 1 : top + 2]), path[top - 1 : top + 2], 2)
+    return math.exp(-b / (2 * a)) if a < 0 else best[0], *best[1:]
 
 
 def _matched(found: Fit, cases: Cases, data: Moments, l1: bool) -> Fit:

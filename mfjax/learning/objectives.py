@@ -80,9 +80,10 @@ class Objective(NamedTuple):
         sound: Any = True
         if self.kind == "chains":
             rows = _completed(data_key, model, rows) if self.gaps else rows
-            memory = _sweep(model_key, lax.stop_gradient(model), memory)
             shares = jnp.append(-weights, jnp.full(len(memory), 1 / len(memory), weights.dtype))
-            loss = inner(shares, finite_part(model.log_weights(jnp.concatenate([rows, memory]))))
+            both = jnp.concatenate([rows, memory])
+            loss = inner(shares, finite_part(model.log_weights(both)))
+            memory = _sweep(model_key, lax.stop_gradient(model), both, len(memory))
             return Estimate(loss, ~Problem(model).has_nan(), memory)
 
         clamped, sound = clamped_log_z(self.method, self.gaps, model, rows)
@@ -124,11 +125,17 @@ def _completed(key: Array, model: Model, rows: Rows) -> Rows:
     return map_in_pieces(one, jobs, 64 * model.size)[:, : model.visible_size]
 
 
-def _sweep(key: Array, model: Model, visible: Rows) -> Rows:
-    """Advance the persistent chains. An RBM's hidden layer is drawn afresh, so it is not kept."""
+def _sweep(key: Array, model: Model, rows: Rows, count: int) -> Rows:
+    """Advance the chains, which are the last `count` rows. An RBM's hidden layer is not kept."""
+    visible = rows[-count:]
     if isinstance(model, RBM):
-        noise = jax.random.uniform(key, (len(visible), model.size), visible.dtype)
-        hidden = noise[:, model.visible_size :] < jax.nn.sigmoid(model.hidden_odds(visible))
+        # Random bits cost as much as the products, and a noisy gradient needs only 16 a unit.
+        bits = jax.random.bits(key, (count, -(-model.size // 2)), jnp.uint32)
+        halves = jnp.concatenate([bits >> 16, bits & 0xFFFF], axis=1)[:, : model.size]
+        noise = (halves.astype(rows.dtype) + 0.5) / 2**16
+        # Of all the rows, so that this is the product that the gradient needs anyway.
+        chances = jax.nn.sigmoid(model.hidden_odds(rows)[-count:])
+        hidden = noise[:, model.visible_size :] < chances
         odds = einsum("rh,vh->rv", hidden.astype(visible.dtype), model.w) + model.visible_bias
         return (noise[:, : model.visible_size] < jax.nn.sigmoid(odds)).astype(visible.dtype)
     chains = Chains(Problem(model))

@@ -81,16 +81,13 @@ class RBM(SpinModel):
         return einsum("rv,vh->rh", visible, self.w) + self.hidden_bias
 
     def log_weights(self, data: Float[Array, "rows visible"]) -> Float[Array, " rows"]:
-        hidden = jax.nn.softplus(self.hidden_odds(data)).sum(axis=1)
+        hidden = _softplus(self.hidden_odds(data)).sum(axis=1)
         return matmul(data, self.visible_bias) + hidden + self.offset
 
     def log_conditionals(self, data: Float[Array, "rows visible"]) -> Float[Array, "rows visible"]:
         odds, flip = self.hidden_odds(data)[:, None], 1 - 2 * data
-        hidden = jax.nn.softplus(odds + flip[..., None] * self.w) - jax.nn.softplus(odds)
+        hidden = _softplus(odds + flip[..., None] * self.w) - _softplus(odds)
         return -jax.nn.softplus(flip * self.visible_bias + hidden.sum(axis=2))
-
-    def transposed(self) -> "RBM":
-        return RBM(self.hidden_bias, self.visible_bias, self.w.mT, self.offset)
 
     def message_count(self) -> int:
         return 2 * self.w.shape[-2] * self.w.shape[-1]
@@ -145,6 +142,11 @@ class LayerCouplings(PairCouplings):
     def dense(self) -> DenseCouplings:
         upper = jnp.pad(self.entries, ((0, self.entries.shape[1]), (len(self.entries), 0)))
         return DenseCouplings(upper + upper.T)
+
+
+def _softplus(odds: Array) -> Array:
+    """Exact to rounding of the sum that it goes into, and far quicker on the CPU than `log1p`."""
+    return (odds + jnp.abs(odds)) / 2 + jnp.log(1 + jnp.exp(-jnp.abs(odds)))
 
 
 def _multiply(w: Float[Array, "visible hidden"], vector: Spins) -> Spins:
