@@ -90,7 +90,10 @@ def _read_text(path: Path) -> tuple[list[str], np.ndarray, Sequence[int]]:
     names = [cell.strip() for cell in rows.pop(0)[1]] if _is_header(rows[0][1], rows[-1][1]) else []
     if not rows:
         raise ValueError("the table has a header but is empty. Give it a row for each sample.")
-    return names, np.array([row for _, row in rows], object), [line for line, _ in rows]
+    cells = np.array([row for _, row in rows], object)
+    while cells.shape[1] > 1 and not "".join([*names[-1:], *cells[:, -1]]).strip():
+        names, cells = names[:-1], cells[:, :-1]  # a separator at the end of each line
+    return names, cells, [line for line, _ in rows]
 
 
 def _value(cell: str) -> float:

@@ -108,7 +108,7 @@ def train(
     if is_traced((model, data)):
         raise TypeError("train runs from Python. Inside jit or grad, use log_likelihood.")
     counts: Any = steps, 1 if batch_size is None else batch_size, patience, data.shape[-2]
-    if not all(isinstance(count, numbers.Integral) and count > 0 for count in counts):
+    if not all(count > 0 and isinstance(count, numbers.Integral) for count in counts):
         raise ValueError(
             f"steps, batch_size, patience and the rows of data must each be 1 or more: {counts}."
         )

@@ -108,7 +108,7 @@ def search(
         first_log_z=start.log_z,
         first_residual=start.residual,
         max_steps=jnp.int32(stopping.max_steps),
-        running=~no,
+        running=~getattr(start, "stuck", no),
     )
     final = iterate(stepper, problem, first)
     walk, steps = final.walk, final.steps

@@ -24,6 +24,7 @@ def read(tmp_path, text, **choices):
         "Survey of 2020\n\n" + CLEAN + ",,\n",
         "Survey,,\n,,\n" + CLEAN.replace(",,", ", ? ,"),
         CLEAN.replace("0", "-1.0"),
+        CLEAN.replace("\n", ",\n"),
         CLEAN.replace("1", "TRUE").replace("0", "false").replace(",,", ",NA,"),
         CLEAN.replace("1", '"y"').replace("0", "n"),
         ",cough,high fever,n\n0,1,0,1\n1,0,,1\n2,1,1,0\n",
