@@ -9,7 +9,7 @@ import numpy as np
 
 from mfjax.errors import TooLargeError
 from mfjax.io.files import Words, check_potentials, read_text
-from mfjax.io.tables import MOST_AXES, Factor, line, potentials_of, with_logs, without_repeats
+from mfjax.io.potentials import MOST_AXES, Factor, line, potentials_of, with_logs, without_repeats
 from mfjax.models.base import Model
 
 MOST_ENTRIES = 2**26  # in all the tables, which a short file can declare without listing

@@ -8,7 +8,7 @@ from typing import IO
 import numpy as np
 
 from mfjax.io.files import Words, read_text
-from mfjax.io.tables import MOST_AXES, Factor, line, potentials_of, with_logs, without_repeats
+from mfjax.io.potentials import MOST_AXES, Factor, line, potentials_of, with_logs, without_repeats
 from mfjax.models.base import Model
 from mfjax.models.sparse_ising import SparseIsing
 

@@ -53,13 +53,10 @@ def _loop(stepper: Stepper[State], mapped: Mapped) -> Callable[[Any, State], Sta
 
     @custom_vmap
     def run(problem: Any, state: State) -> State:
+        if not mapped and jax.default_backend() == "cpu":
+            return lax.while_loop(lambda state: state.running, stepper(problem), state)
         if not mapped:
-            return lax.platform_dependent(
-                problem,
-                state,
-                cpu=lambda p, state: lax.while_loop(lambda state: state.running, stepper(p), state),
-                default=partial(_advance, stepper, (), 0, STRIDE),
-            )
+            return _advance(stepper, (), 0, STRIDE, problem, state)
         batch = _Batch(stepper, mapped, problem, state)
         return lax.platform_dependent(state, cpu=batch.in_chunks, default=batch.whole)
 

@@ -79,10 +79,6 @@ class _Plain(NamedTuple):
     residual: Scalar
     stuck: Bool[Array, ""]
 
-    @property
-    def log_z(self) -> Scalar:
-        return jnp.zeros_like(self.residual)
-
 
 class _Extrapolated(NamedTuple):
     state: Vector
@@ -93,10 +89,6 @@ class _Extrapolated(NamedTuple):
     progress: _Progress
     residual: Scalar
     stuck: Bool[Array, ""]
-
-    @property
-    def log_z(self) -> Scalar:
-        return jnp.zeros_like(self.residual)
 
 
 def window(size: int) -> int:
@@ -147,7 +139,7 @@ def _plain(network: Network, tol: float, old: _Plain, turn: Turn) -> _Plain:
     change = largest(drift)
     residual = lax.cond(
         anywhere((change <= tol) & turn.running),
-        lambda: network.residual(old.field, old.state, messages) / rate,
+        lambda: network.residual(old.field, old.state, _blend(old.state, messages, 1 / rate)),
         lambda: change,
     )
     residual = jnp.where(change <= tol, jnp.maximum(change, residual), change)
@@ -191,9 +183,8 @@ def _extrapolated(network: Network, old: _Extrapolated, turn: Turn) -> _Extrapol
     weights, size = network.importance(old.field), old.state.size
     start = old.state, old.field + turn.nudge(old.field)
     messages, field, before, goal = lax.fori_loop(0, STRIDE, step, start * 2)
-    residual = jnp.maximum(
-        2 * network.residual(goal, before, messages), largest(network.change(goal, field))
-    )
+    residual = network.residual(network.field(before), before, _blend(before, messages, 1 / DAMPED))
+    residual = jnp.maximum(residual, largest(network.change(goal, field)))
     point = jnp.append(messages, field)
     move = finite_part(point - jnp.append(*start))
 

@@ -40,7 +40,7 @@ class Turn(NamedTuple):
         return jnp.where(self.nudge_now, jnp.where(inwards, -lengths, lengths), 0)
 
 
-# A scheme's memory: a named tuple with at least `field`, `state`, `log_z` and `residual`.
+# A scheme's memory: a named tuple with at least `field`, `state` and `residual`, and maybe `log_z`.
 # It gives up by a residual that is not finite, or by a flag `stuck`.
 Walk = Any
 Scheme = Callable[[Any], Callable[[Walk, Turn], Walk]]
@@ -56,6 +56,10 @@ class _Search(NamedTuple):
     first_residual: Float[Array, ""]
     max_steps: Int[Array, ""]
     running: Bool[Array, ""]
+
+
+def _log_z(walk: Walk) -> Float[Array, ""]:
+    return getattr(walk, "log_z", jnp.zeros_like(walk.residual))
 
 
 def distance(change: Vector, field: Vector) -> Float[Array, ""]:
@@ -91,7 +95,7 @@ def search(
                 steps=steps,
                 nudge_now=nudge_now,
                 nudged=nudged,
-                first_log_z=jnp.where(first, walk.log_z, old.first_log_z),
+                first_log_z=jnp.where(first, _log_z(walk), old.first_log_z),
                 first_residual=first_residual,
                 running=~(solved & nudged | stuck) & (steps < limit),
             )
@@ -105,7 +109,7 @@ def search(
         nudge_now=no,
         push=jnp.where(jnp.sum(origin) < 0, -nudge, nudge).astype(origin.dtype),
         nudged=no,
-        first_log_z=start.log_z,
+        first_log_z=_log_z(start),
         first_residual=start.residual,
         max_steps=jnp.int32(stopping.max_steps),
         running=~getattr(start, "stuck", no),
@@ -113,8 +117,9 @@ def search(
     final = iterate(stepper, problem, first)
     walk, steps = final.walk, final.steps
 
-    converged = (walk.residual <= stopping.tol) & final.nudged & (steps <= stopping.max_steps)
-    found = Root(walk.state, walk.log_z, converged, steps, walk.residual)
+    recovered = (walk.residual <= stopping.tol) & final.nudged
+    converged = recovered & (steps <= stopping.max_steps)
+    found = Root(walk.state, _log_z(walk), converged, steps, walk.residual)
     kept = Root(start.state, final.first_log_z, ~no, 0 * steps, final.first_residual)
     came_back = distance(finite_part(walk.field) - origin, origin) <= 3 * NUDGE
-    return select((final.first_residual <= stopping.tol) & came_back, kept, found)
+    return select((final.first_residual <= stopping.tol) & recovered & came_back, kept, found)

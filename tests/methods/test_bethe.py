@@ -154,3 +154,12 @@ def test_export(platform):
     ]
     assert products
     assert all("HIGHEST" in line for line in products)
+
+
+def test_just_below_the_critical_point_it_still_orders():
+    # On a graph of degree 4, propagation orders where 3 tanh w exceeds 1.
+    edges = [(i, (i + step) % 12) for i in range(12) for step in (1, 2)]
+    w = np.arctanh(np.array([[0.997], [1.003]]) / 3) * np.ones(24)
+    hot, cold = mf.infer(mf.SparseIsing(np.zeros(12), edges, w), mf.Bethe()).mean
+    assert_allclose(hot, 0, atol=1e-6)
+    assert abs(cold).min() > 0.1
