@@ -1,7 +1,7 @@
 """Small array helpers that every layer shares."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, TypeVar
 
 import jax
@@ -41,6 +41,14 @@ def largest(values: Float[Array, "..."]) -> Float[Array, ""]:
 def select(condition: Bool[Array, ""], chosen: Tree, other: Tree) -> Tree:
     """Choose between two pytrees of one structure."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+
+
+def varying_alike(tree: Tree) -> Tree:
+    """Inside `shard_map`, type every leaf as varying wherever any is, as loops and solves need."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return tree
+    never = (jnp.zeros_like(leaf, bool, shape=()) for leaf in jax.tree.leaves(tree))
+    return select(reduce(jnp.logical_or, never), tree, tree)
 
 
 def or_nan(valid: Bool[Array, ""], values: Tree) -> Tree:

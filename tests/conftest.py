@@ -1,8 +1,16 @@
 import os
 
 import jax
+import pytest
 
 # Parallel workers share one accelerator.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 2)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def forget_compiled_programs():
+    """Each holds memory maps, and a whole run would pass the system's limit on those."""
+    yield
+    jax.clear_caches()

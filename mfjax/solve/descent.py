@@ -98,7 +98,8 @@ def sweep(
             )
 
         point = Point(old.field, old.field, old.direction, old.log_z)
-        new = lax.fori_loop(0, jnp.where(turn.first, 1, colours.max() + 1), update, point)
+        count = jnp.where(turn.first, 1, colours.max() + 1)
+        new = lax.fori_loop(jnp.zeros_like(count), count, update, point)
         best = turn.first | (new.log_z >= old.log_z) | (new.residual <= stopping.tol)
         state, log_z = select(best, (new.field, new.log_z), (old.state, old.log_z))
         return _Sweeps(new.field, new.direction, state, log_z, new.residual)

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jaxtyping import Array, Bool, Float, Int
 
-from mfjax.arrays import select
+from mfjax.arrays import select, varying_alike
 
 Vector = Float[Array, " *state"]
 
@@ -71,6 +71,8 @@ def _solve_jvp(
     d_log_z = _along(equation.log_z, *point, tangents[0])
     push = jnp.where(root.converged, _along(equation.update, *point, tangents[0]), 0)
 
+    point, push = varying_alike((point, push))
+
     def system(change: Vector) -> Vector:
         update = partial(equation.update, point[0].without_nan())
         return change - jax.jvp(update, (point[1],), (change,))[1]
@@ -80,13 +82,9 @@ def _solve_jvp(
         return equation.solve_linear(*point, target, tol, transposed)
 
     d_state = lax.custom_linear_solve(system, push, partial(inverse, False), partial(inverse, True))
-    no_tangent = np.zeros((), jax.dtypes.float0)
-    return root, Root(
-        jnp.where(root.converged, d_state, 0),
-        jnp.where(finite, d_log_z, 0),
-        no_tangent,  # type: ignore[arg-type]
-        no_tangent,  # type: ignore[arg-type]
-        jnp.zeros_like(root.residual),
+    still = jax.tree.map(partial(zero_from_primal, symbolic_zeros=True), root)
+    return root, still._replace(
+        state=jnp.where(root.converged, d_state, 0), log_z=jnp.where(finite, d_log_z, 0)
     )
 
 

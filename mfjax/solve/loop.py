@@ -6,7 +6,7 @@ suit the platform, with the stragglers regrouped so that they hold up no one els
 
 import math
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
 import jax
@@ -15,7 +15,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, PyTree
 
-from mfjax.arrays import byte_count, select, take
+from mfjax.arrays import byte_count, select, take, varying_alike
 
 CACHE_BYTES = 2**19  # of one chunk's inputs, so that all that a step touches stays in L2
 REGROUP_BYTES = 2**29  # the most that an accelerator copies to regroup stragglers
@@ -42,10 +42,7 @@ def iterate(stepper: Stepper[State], problem: PyTree[Array], start: State) -> St
     `stepper` does the work that all steps share, and must not close over traced arrays.
     The loop has no derivative: see `implicit`.
     """
-    # Inside `shard_map`, a loop's carry must be typed as varying wherever its inputs are.
-    inputs = jax.tree.leaves((problem, start))
-    varying = reduce(jnp.logical_or, (jnp.zeros_like(leaf, bool, shape=()) for leaf in inputs))
-    return _loop(stepper, ())(problem, select(varying, start, start))
+    return _loop(stepper, ())(*varying_alike((problem, start)))
 
 
 def _loop(stepper: Stepper[State], mapped: Mapped) -> Callable[[Any, State], State]:
@@ -135,7 +132,8 @@ class _Batch:
 
         axes = len(self.shape)
         state = jax.tree.map(lambda leaf: leaf.reshape(self.count, *leaf.shape[axes:]), state)
-        state = lax.fori_loop(0, (jnp.sum(running) + width - 1) // width, advance_chunk, state)
+        chunks = (jnp.sum(running) + width - 1) // width
+        state = lax.fori_loop(jnp.zeros_like(chunks), chunks, advance_chunk, state)
         return jax.tree.map(lambda leaf: leaf.reshape(self.shape + leaf.shape[1:]), state)
 
 

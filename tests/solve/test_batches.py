@@ -96,7 +96,7 @@ def test_sharded_batches(axis_type):
     )
 
 
-@pytest.mark.parametrize("method", [mf.TAP(), mf.Exact()])
+@pytest.mark.parametrize("method", [mf.TAP(), mf.Bethe(), mf.Exact()])
 def test_inside_shard_map(method):
     h, w = oracles.glass(8, 0.7, (1600,))
     mesh = jax.make_mesh((2,), ("models",), (AxisType.Auto,), devices=jax.devices("cpu"))
