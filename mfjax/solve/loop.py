@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, PyTree
 
 from mfjax.arrays import byte_count, select, take, varying_alike
 
-CACHE_BYTES = 2**19  # of one chunk's inputs, so that all that a step touches stays in L2
+CACHE_BYTES = 2**18  # of one chunk's inputs, so that all that a step touches stays in L2
 REGROUP_BYTES = 2**29  # the most that an accelerator copies to regroup stragglers
 LAUNCH_BYTES = 2**24  # below this, a step on an accelerator takes as long as its launches
 STRIDE = 4  # steps between an accelerator's reports to the host, each of which stalls it
