@@ -33,11 +33,12 @@ def test_a_real_process_uses_float64_and_a_cache(tmp_path):
     settings |= {
         "XDG_CACHE_HOME": str(tmp_path),
         "HOME": str(tmp_path),
-        "PYTHONPATH": str(EXAMPLE.parents[1]),
     }
     command = [sys.executable, "-m", "mfjax", "infer", EXAMPLE, "--method", "exact", "--json"]
     answer = json.loads(
-        subprocess.run(command, env=settings, capture_output=True, check=True).stdout
+        subprocess.run(
+            command, env=settings, cwd=EXAMPLE.parents[1], capture_output=True, check=True
+        ).stdout
     )
     assert_allclose(answer["log_z"], np.log(TRIANGLE.sum()), rtol=1e-14)
     assert (answer["method"], answer["converged"]) == ("exact", True)
