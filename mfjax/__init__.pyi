@@ -1,4 +1,7 @@
 from . import geometry as geometry
+from .dca.family import contacts as contacts
+from .dca.family import fit_family as fit_family
+from .dca.family import mutation_effects as mutation_effects
 from .errors import ConvergenceWarning as ConvergenceWarning
 from .errors import TooLargeError as TooLargeError
 from .inference import fixed_point_map as fixed_point_map
@@ -7,6 +10,7 @@ from .inference import infer as infer
 from .inference import plefka_terms as plefka_terms
 from .io import load as load
 from .io import save as save
+from .io.alignment import load_alignment as load_alignment
 from .io.table import load_table as load_table
 from .io.uai_queries import load_evidence as load_evidence
 from .learning.fitting import fit as fit
@@ -29,6 +33,7 @@ from .models.factor_graph import FactorGraph as FactorGraph
 from .models.higher_order_ising import HigherOrderIsing as HigherOrderIsing
 from .models.ising import Ising as Ising
 from .models.matchings import Matchings as Matchings
+from .models.potts import Potts as Potts
 from .models.rbm import RBM as RBM
 from .models.sparse_ising import SparseIsing as SparseIsing
 from .response import covariance as covariance

@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mfjax.arrays import einsum, inner, or_nan
-from mfjax.jobs import as_mean, map_checked, warn_of_failures
+from mfjax.jobs import as_mean, map_checked, solve_whole, warn_of_failures
 from mfjax.methods.base import Method
 from mfjax.methods.exact.method import Exact
 from mfjax.methods.mean_field import MeanField
@@ -24,8 +24,7 @@ from mfjax.methods.plefka.method import Plefka
 from mfjax.methods.support import require_fit
 from mfjax.models.ising import Ising
 from mfjax.models.problem import Problem
-from mfjax.solve.implicit import Stopping, default_tol
-from mfjax.solve.linear import inverse
+from mfjax.solve.matrices import inverse
 from mfjax.solve.newton import find_zero
 
 EXACT = Exact()
@@ -115,8 +114,7 @@ def divergence(p: Ising, q: Ising, method: Method = EXACT) -> Float[Array, " *ba
 
 
 def _psi(method: Method, canonical: Point) -> Float[Array, ""]:
-    stopping = Stopping(default_tol(canonical.dtype), method.MAX_STEPS)
-    result = method.solve(Problem(Ising(*_unpack(canonical))), None, stopping)
+    result = solve_whole(method, Ising(*_unpack(canonical)))
     return result.log_z * or_nan(result.converged, 1)  # a product, so that derivatives fail too
 
 

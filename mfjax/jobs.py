@@ -91,6 +91,17 @@ def prepare(
     return Job(problem, _as_start(model, method, init)), Stopping(tol, min(int(max_steps), 2**30))
 
 
+def default_stopping(model: Model, method: Method) -> Stopping:
+    return Stopping(default_tol(model.dtype), method.MAX_STEPS)
+
+
+def solve_whole(
+    method: Method, model: Model, init: Start | None = None, evidence: Array | None = None
+) -> Result:
+    """Solve one member that is already checked, with the default stopping rule."""
+    return method.solve(Problem(model, evidence), init, default_stopping(model, method))
+
+
 def as_mean(model: Model, mean: Any, name: str = "mean") -> Float[Array, "*batch n"]:
     """Check means in the model's coding, or marginals if it has more than two states."""
     traced = is_traced(mean)

@@ -89,7 +89,7 @@ class _Machine(DensityMixin, BaseEstimator):
         if self.binarize is not None:
             X = np.where(np.isnan(X), np.nan, self.binarize < X)
         try:
-            spins = as_table(X).spins
+            spins = as_table(X, categorical=False).values
         except ValueError as error:
             raise ValueError(f"{error} Or set `binarize` to a threshold.") from None
         if reset:
@@ -108,10 +108,7 @@ class _Machine(DensityMixin, BaseEstimator):
         return np.where(rows > 0, 1.0, self._low)
 
     def _with_hidden(self, spins: np.ndarray) -> np.ndarray:
-        padding = (0, 0), (0, self.model_.size - spins.shape[1])
-        return np.pad(
-            np.where(spins <= 0, self.model_.CODING[0], spins), padding, constant_values=np.nan
-        )
+        return self.model_.with_hidden(np.where(spins <= 0, self.model_.CODING[0], spins))
 
     def _filled(self, rows: np.ndarray) -> np.ndarray:
         likelier = np.where(

@@ -56,10 +56,7 @@ def compare(
     tol: Tol = None,
     max_steps: MaxSteps = None,
     json: Json = False,
-    plot: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Draw the comparison, as .png, .pdf or .svg."),
-    ] = None,
+    plot: Plot = None,
 ) -> None:
     """Run every method that fits a model, side by side."""
     with session():
@@ -73,9 +70,7 @@ def compare(
 def fit(
     data: Annotated[
         Path,
-        typer.Argument(
-            metavar="DATA", help="A CSV, TSV or .npy file of binary data; it may be gzipped."
-        ),
+        typer.Argument(metavar="DATA", help="A CSV, TSV or .npy table; it may be gzipped."),
     ],
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="MODEL", help="Where to save the model.")
@@ -85,6 +80,10 @@ def fit(
         typer.Option(help="Use only these: names, or numbers from 1, between commas."),
     ] = None,
     drop: Annotated[list[str] | None, typer.Option(help="Leave these columns out.")] = None,
+    categorical: Annotated[
+        bool | None,
+        typer.Option("--categorical/--binary", help="By default, told from the values."),
+    ] = None,
     penalty: Annotated[
         float | None, typer.Option(help="By default, chosen on held-out rows.")
     ] = None,
@@ -95,13 +94,58 @@ def fit(
     seed: Annotated[int, typer.Option(help="For the folds and the chains.")] = 0,
     json: Json = False,
 ) -> None:
-    """Fit an Ising model to a table, with nothing to tune."""
+    """Fit an Ising model to a binary table, or a Potts model to categories."""
     with session():
         from mfjax.cli.fitting import run
 
         options = {"penalty": penalty, "l1": l1, "stage": stage, "seed": seed}
-        status = run(data, output, columns or [], drop or [], json, **options)
+        status = run(data, output, columns or [], drop or [], categorical, json, **options)
     raise typer.Exit(status)
+
+
+@app.command(epilog="Example: mfjax contacts examples/family.fasta -o scores.csv")
+def contacts(
+    alignment: Annotated[
+        Path,
+        typer.Argument(
+            metavar="ALIGNMENT", help="FASTA, A2M, A3M, Stockholm or plain rows; it may be gzipped."
+        ),
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Write the scores here, as CSV."),
+    ] = None,
+    model: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save the Potts model, as .npz.")
+    ] = None,
+    mutations: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Write the effect of each mutation of the query, as CSV."
+        ),
+    ] = None,
+    plot: Plot = None,
+    score: Annotated[
+        str, typer.Option(help="frobenius, or di for direct information.")
+    ] = "frobenius",
+    with_gaps: Annotated[
+        bool, typer.Option("--with-gaps", help="Count the gap's couplings in the norm.")
+    ] = False,
+    identity: Annotated[
+        float | None,
+        typer.Option(help="From which sequences share their weight; by default it adapts."),
+    ] = None,
+    pseudocount: Annotated[float, typer.Option(help="The share of even frequencies.")] = 0.8,
+    alphabet: Annotated[
+        str | None, typer.Option(help="protein or rna; by default it is recognised.")
+    ] = None,
+) -> None:
+    """Predict the contacts of a protein or RNA from an alignment of its family."""
+    with session(float64=False):
+        from mfjax.cli.contacts import Outputs, run
+
+        outputs = Outputs(output, model, mutations, plot)
+        run(alignment, alphabet, outputs, score, with_gaps, identity, pseudocount)
 
 
 def main() -> None:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from mfjax.cli.inference import require_distinct
+from mfjax.cli.outputs import check_outputs
 from mfjax.cli.session import DONE, NOT_CONVERGED, complain, inert
-from mfjax.io import check_destination, save
+from mfjax.io import format_of, save
 from mfjax.io.files import naming
 from mfjax.io.table import load_table
 from mfjax.learning.fitting import Fit, fit
@@ -17,12 +17,18 @@ STRONGEST = 10  # couplings to show
 
 
 def run(
-    path: Path, output: Path, columns: list[str], drop: list[str], as_json: bool, **options: Any
+    path: Path,
+    output: Path,
+    columns: list[str],
+    drop: list[str],
+    categorical: bool | None,
+    as_json: bool,
+    **options: Any,
 ) -> int:
-    require_distinct(path, output)
-    check_destination(output)
-    table = load_table(path, _split(columns), _split(drop))
-    labels = table.names or tuple(str(number + 1) for number in range(table.spins.shape[1]))
+    check_outputs([path], [output], None)
+    format_of(output)
+    table = load_table(path, _split(columns), _split(drop), categorical)
+    labels = table.names or tuple(str(number + 1) for number in range(table.values.shape[1]))
     with naming(path):
         found = fit(table._replace(names=labels), **options)
     if found.converged:
@@ -44,6 +50,8 @@ def _split(options: list[str]) -> list[str]:
 
 def _report(found: Fit, labels: tuple[str, ...]) -> dict[str, Any]:
     w, (i, j) = np.asarray(found.model.w), np.triu_indices(len(labels), 1)
+    if w.ndim == 4:
+        w = np.linalg.norm(w, axis=(2, 3))
     order = np.argsort(-abs(w[i, j]), kind="stable")[:STRONGEST]
     fields = {name: value for name, value in vars(found).items() if name != "model"}
     strongest = [[labels[a], labels[b], w[a, b].item()] for a, b in zip(i[order], j[order])]

@@ -14,10 +14,10 @@ DONE, NOT_CONVERGED, BAD_INPUT = 0, 1, 2
 
 
 @contextmanager
-def session() -> Iterator[None]:
+def session(float64: bool = True) -> Iterator[None]:
     import jax
 
-    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_enable_x64", float64)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("mfjax"))

@@ -18,8 +18,9 @@ def load(path: str | PathLike) -> Model:
     the file's state 0. Any other UAI or .fg file gives a `FactorGraph`.
     """
     path = Path(path)
+    read = format_of(path).read
     with naming(path):
-        return _format(path).read(path)
+        return read(path)
 
 
 def save(model: Model, path: str | PathLike) -> None:
@@ -27,22 +28,13 @@ def save(model: Model, path: str | PathLike) -> None:
     if not isinstance(model, Model):
         raise TypeError(f"Expected a model, not {type(model).__name__}. Call save(model, path).")
     path = Path(path)
-    with naming(path):
-        write = _format(path).write
-        with replacing(path) as file:
-            write(model, file)
+    write = format_of(path).write
+    with naming(path), replacing(path) as file:
+        write(model, file)
 
 
-def check_destination(path: Path) -> None:
-    """Raise before long work, if its result could not be saved to `path`."""
-    with naming(path):
-        _format(path)
-        if not path.resolve().parent.is_dir():
-            raise ValueError("its folder does not exist. Create it, or choose another path.")
-
-
-def _format(path: Path) -> ModuleType:
+def format_of(path: Path) -> ModuleType:
     for suffix, module in FORMATS.items():
         if path.name.lower().endswith(suffix):
             return module
-    raise ValueError(f"the suffix names no known format. Use one of {', '.join(FORMATS)}.")
+    raise ValueError(f"{path}: the suffix names no known format. Use one of {', '.join(FORMATS)}.")

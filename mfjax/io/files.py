@@ -31,6 +31,10 @@ def naming(path: Path) -> Iterator[None]:
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Write beside `path`, gzipped if it says so, and move into place only on success."""
     target = path.resolve()
+    if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+        with path.open("wb") as file:
+            yield file
+        return
     draft = target.with_name(f".{secrets.token_hex(8)}.part")
     try:
         with _opener(path)(draft, "xb") as file:
@@ -42,6 +46,14 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def require_writable(path: Path) -> None:
+    """Raise before long work, if its result could not be saved."""
+    if path.is_dir():
+        raise ValueError("it is a folder. Name a file.")
+    if not path.resolve().parent.is_dir():
+        raise ValueError("its folder does not exist. Create it, or choose another path.")
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from mfjax.models.factor_graph import FactorGraph, unstack
 from mfjax.models.higher_order_ising import HigherOrderIsing
 from mfjax.models.ising import Ising
 from mfjax.models.matchings import Matchings
+from mfjax.models.potts import Potts
 from mfjax.models.rbm import RBM
 from mfjax.models.sparse_ising import SparseIsing
 from mfjax.solve.memory import require_memory
@@ -26,17 +27,18 @@ PLAIN: dict[type[Model], tuple[str, ...]] = {
     SparseIsing: ("h", "edges", "w", "offset"),
     HigherOrderIsing: ("h", "offset"),
     FactorGraph: ("cardinalities", "offset"),
+    Potts: ("h", "w", "offset"),
     RBM: ("visible_bias", "hidden_bias", "w", "offset"),
     Matchings: ("weights", "perfect", "offset"),
 }
+TEXT = ("names", "labels")  # stored where a model has them
 
 
 def write(model: Model, file: IO[bytes]) -> None:
     kind = next(kind for kind in PLAIN if isinstance(model, kind))
     arrays = {name: getattr(model, name) for name in PLAIN[kind]}
     groups: Any = []
-    if isinstance(model, Ising) and model.names:
-        arrays["names"] = model.names
+    arrays |= {name: text for name in TEXT if (text := getattr(model, name, None))}
     if isinstance(model, HigherOrderIsing):
         groups = model.terms
     elif isinstance(model, FactorGraph):
@@ -72,8 +74,8 @@ def read(path: Path) -> Model:
 
 
 def _lists(kind: type[Model], arrays: dict[str, np.ndarray]) -> dict[str, list]:
-    if kind is Ising and "names" in arrays:
-        return {"names": arrays["names"].tolist()}
+    if kind in (Ising, Potts):
+        return {name: arrays[name].tolist() for name in TEXT if name in arrays}
     count = sum(name.startswith(("indices_", "values_")) for name in arrays)
     groups = [(arrays[f"indices_{k}"], arrays[f"values_{k}"]) for k in range((count + 1) // 2)]
     if kind is FactorGraph:
@@ -95,7 +97,8 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
 def _check_finite(kind: type[Model], arrays: dict[str, np.ndarray]) -> None:
     for name, array in arrays.items():
         if array.dtype.kind == "f":
-            wrong = ~np.isfinite(array) & ~((array == -np.inf) & (kind is FactorGraph))
+            may_forbid = kind is FactorGraph or (kind, name) == (Potts, "h")
+            wrong = ~np.isfinite(array) & ~((array == -np.inf) & may_forbid)
             if wrong.any():
                 place = first_true(wrong)
                 raise ValueError(

@@ -1,4 +1,4 @@
-"""Binary data in CSV, TSV and .npy files, gzipped or not."""
+"""Tables of data in CSV, TSV and .npy files, gzipped or not."""
 
 import csv
 import io
@@ -10,39 +10,31 @@ from pathlib import Path
 import numpy as np
 
 from mfjax.io.files import array_errors, naming, opened, read_whole
-from mfjax.learning.data import Table, third_value
-
-WORDS = {
-    **dict.fromkeys(["true", "t", "yes", "y"], 1.0),
-    **dict.fromkeys(["false", "f", "no", "n"], 0.0),
-    **dict.fromkeys(["", "?", "na", "n/a", "nan", "null", "#n/a"], math.nan),
-}
-OTHER = math.inf  # what any other text reads as
+from mfjax.learning.data import OTHER, Table, number_in, tabulate
 
 
 def load_table(
-    path: str | PathLike, columns: Sequence[str] = (), drop: Sequence[str] = ()
+    path: str | PathLike,
+    columns: Sequence[str] = (),
+    drop: Sequence[str] = (),
+    categorical: bool | None = None,
 ) -> Table:
-    """Read binary data for `fit`. Columns are chosen or dropped by name, or by number from 1."""
+    """Read data for `fit`. Columns are chosen or dropped by name, or by number from 1."""
     path = Path(path)
     with naming(path):
         is_array = path.name.lower().endswith((".npy", ".npy.gz"))
         names, cells, lines = _read_array(path) if is_array else _read_text(path)
         kept = _choose(names, cells.shape[1], columns, drop)
-        values = (cells if is_array else _numbers(cells))[:, kept]
-        if (place := third_value(values)) is not None:
-            row, column = place[0], kept[place[1]]
-            name = f" ({names[column]!r})" if names else ""
-            raise ValueError(
-                f"{'row' if is_array else 'line'} {lines[row]}, column {column + 1}{name} holds "
-                f"{str(cells[row, column])[:40]!r}, which a binary column cannot. Write "
-                "0/1, -1/1, true/false or y/n, and ? or nothing for a missing value; or leave "
-                f"the column out with --drop {column + 1}."
-            )
-        if not names and len(kept) < cells.shape[1]:
-            names = [str(number + 1) for number in range(cells.shape[1])]
-        spins = np.where(values == 0, -1, values).astype(np.float32)
-        return Table(spins, tuple(names[column] for column in kept) if names else None)
+
+        def locate(row: int, column: int) -> str:
+            name = f" ({names[kept[column]]!r})" if names else ""
+            return f"{'row' if is_array else 'line'} {lines[row]}, column {kept[column] + 1}{name}"
+
+        shown = tuple(names[column] if names else str(column + 1) for column in kept)
+        named = names or len(kept) < cells.shape[1]
+        return tabulate(
+            cells[:, kept], shown if named else None, categorical, locate, "add --categorical"
+        )
 
 
 def _read_array(path: Path) -> tuple[list[str], np.ndarray, Sequence[int]]:
@@ -87,7 +79,8 @@ def _read_text(path: Path) -> tuple[list[str], np.ndarray, Sequence[int]]:
                 f"line {line} has {len(row)} cells, but most have {width}. Give every row a cell "
                 "for each column, with ? or nothing where a value is missing."
             )
-    names = [cell.strip() for cell in rows.pop(0)[1]] if _is_header(rows[0][1], rows[-1][1]) else []
+    has_header = _is_header(rows[0][1], [row for _, row in rows[1:1000]])
+    names = [cell.strip() for cell in rows.pop(0)[1]] if has_header else []
     if not rows:
         raise ValueError("the table has a header but is empty. Give it a row for each sample.")
     cells = np.array([row for _, row in rows], object)
@@ -96,43 +89,33 @@ def _read_text(path: Path) -> tuple[list[str], np.ndarray, Sequence[int]]:
     return names, cells, [line for line, _ in rows]
 
 
-def _value(cell: str) -> float:
-    word = cell.strip().lower()
-    try:
-        return WORDS[word] if word in WORDS else float(word.replace(",", ".").replace("−", "-"))
-    except ValueError:
-        return OTHER
-
-
-def _numbers(cells: np.ndarray) -> np.ndarray:
-    known = {cell: _value(cell) for cell in set(cells.flat)}
-    return np.fromiter(map(known.__getitem__, cells.flat), float, cells.size).reshape(cells.shape)
-
-
 def _is_title(row: list[str], width: int) -> bool:
     alone = len(row) != width or (width > 1 and not "".join(row[1:]).strip())
     return (
         alone
-        and _value(row[0]) == OTHER
-        and sum(_value(cell) in (0, 1, -1) for cell in row) < width / 2
+        and number_in(row[0]) == OTHER
+        and sum(number_in(cell) in (0, 1, -1) for cell in row) < width / 2
     )
 
 
-def _is_header(first: list[str], last: list[str]) -> bool:
+def _is_header(first: list[str], below: list[list[str]]) -> bool:
     """A header is mostly unlike the values below it. One stray value is not taken for one."""
-    values = [_value(cell) for cell in first if cell.strip()]
-    if len(values) > 2 and values == list(
-        range(int(values[0] == 1), int(values[0] == 1) + len(values))
-    ):
+    values = [number_in(cell) for cell in first]
+    if not below:
+        return OTHER in values
+    seen = [{cell.strip().casefold() for cell in column} for column in zip(*below)]
+    filled = [value for value in values if not math.isnan(value)]
+    counts_up = len(filled) > 2 and filled[0] in (0, 1) and np.all(np.diff(filled) == 1)
+    if counts_up and all(first[-1].strip() not in column for column in seen):
         return True  # the columns' numbers
-    over_data = [_value(top) for top, bottom in zip(first, last) if not abs(_value(bottom)) > 1]
-    foreign = [value for value in over_data if abs(value) > 1]
-    return (
-        first is last
-        and OTHER in values
-        or 2 * len(foreign) >= max(1, len(over_data))
-        and (len(foreign) > 1 or OTHER in foreign)
-    )
+    # A column whose values never repeat, such as one of names, says nothing.
+    telling = [
+        value if cell.strip().casefold() not in column else 0
+        for cell, value, column in zip(first, values, seen)
+        if len(column) < len(below) or not any(abs(number_in(other)) > 1 for other in column)
+    ]
+    foreign = [value for value in telling if abs(value) > 1]
+    return 2 * len(foreign) >= max(1, len(telling)) and (len(foreign) > 1 or OTHER in foreign)
 
 
 def _choose(names: list[str], width: int, columns: Sequence[str], drop: Sequence[str]) -> list[int]:

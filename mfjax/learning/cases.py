@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mfjax.models.ising import Ising
+from mfjax.learning.data import Table, distinct_rows
+from mfjax.models.base import Model
 from mfjax.sampling import sample
 
 FOLDS = 5
@@ -21,19 +22,20 @@ PADDED_TO = 64
 class Cases:
     """A row with gaps stands as several copies, each completed by a chain of its own."""
 
-    def __init__(
-        self, spins: Float[np.ndarray, "rows n"], weights: np.ndarray, dtype: Any, seed: int
-    ) -> None:
-        self.rng, self.dtype, self.count = np.random.default_rng(seed), dtype, len(spins)
-        self.missing_share = float(np.isnan(spins).mean())
-        codes = np.packbits(np.concatenate([spins > 0, np.isnan(spins)], axis=1), axis=1)
-        keys = np.ascontiguousarray(codes).view(f"V{codes.shape[1]}").ravel()
-        _, first, which = np.unique(keys, return_index=True, return_inverse=True)
-        rows, masses = spins[first].astype(dtype), np.zeros((FOLDS, len(first)))
+    def __init__(self, table: Table, weights: np.ndarray, dtype: Any, seed: int) -> None:
+        values, self.allowed = table.values, table.allowed
+        self.rng, self.dtype, self.count = np.random.default_rng(seed), dtype, len(values)
+        self.missing_share = float(np.isnan(values).mean())
+        if table.labels is None:
+            codes = np.packbits(np.concatenate([values > 0, np.isnan(values)], axis=1), axis=1)
+        else:
+            codes = np.nan_to_num(values, nan=-1).astype(np.int8)
+        first, which = distinct_rows(codes)
+        rows, masses = values[first].astype(dtype), np.zeros((FOLDS, len(first)))
         # Dealt in the order of their content, so that the order of the file does not matter.
         np.add.at(
             masses,
-            (self.rng.permutation(len(spins)) % FOLDS, np.sort(which)),
+            (self.rng.permutation(len(values)) % FOLDS, np.sort(which)),
             weights[np.argsort(which, kind="stable")],
         )
 
@@ -50,13 +52,15 @@ class Cases:
         self._masses = np.pad(self._masses, ((0, 0), (0, -self._masses.shape[1] % PADDED_TO)))
         self.shares = self._normalised(self._masses.sum(axis=0))
 
-        observed = (
-            np.ma.average(np.ma.masked_invalid(rows), 0, masses.sum(axis=0)) if gaps.any() else 0
-        )
-        drawn = self.rng.uniform(-1, 1, (gaps.sum(), copies, rows.shape[1])) < np.asarray(observed)
-        self._set(np.where(np.isnan(self._partial[:, None]), 2 * drawn - 1, self._partial[:, None]))
+        imputed = np.repeat(self._partial[:, None], copies, axis=1)
+        for column in np.flatnonzero(np.isnan(self._partial).any(axis=0)):
+            missing = np.isnan(imputed[..., column])
+            chances = masses.sum(axis=0) * ~np.isnan(rows[:, column])
+            drawn = self.rng.choice(rows[:, column], missing.sum(), p=chances / chances.sum())
+            imputed[missing, column] = drawn
+        self._set(imputed)
 
-    def impute(self, model: Ising) -> None:
+    def impute(self, model: Model) -> None:
         copies = self._imputed.shape[1]
         self._set(sample(self.key(), model, copies, self._partial, self._imputed, IMPUTING_SWEEPS))
 

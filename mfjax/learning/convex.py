@@ -1,4 +1,4 @@
-"""The two convex fits of an Ising model: by the exact likelihood, and by the pseudolikelihood."""
+"""The two convex fits of a pairwise model: by the exact likelihood, and by the pseudolikelihood."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,26 +10,34 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float
 
-from mfjax.arrays import einsum, inner, matmul, select
-from mfjax.learning.coordinates import Frame, Moments, Pair, with_diagonal
-from mfjax.learning.likelihood import Rows, whole
+from mfjax.arrays import einsum, finite_part, inner, matmul, select
+from mfjax.jobs import solve_whole
+from mfjax.learning.coordinates import Frame, Moments, Pair, Pairwise, with_diagonal
+from mfjax.learning.likelihood import Rows
+from mfjax.learning.statistics import layout_of
 from mfjax.methods.exact.method import Exact
 from mfjax.models.ising import Ising
+from mfjax.models.potts import Potts
 
 MAX_STEPS = 2000
+FIELD_PENALTY = 0.01  # of that on the couplings
 
 Scalar = Float[Array, ""]
 
 
-def loss_of(exact: bool, rows: Rows, shares: Float[Array, " rows"]) -> Callable[[Ising], Scalar]:
+def loss_of(exact: bool, like: Pairwise, rows: Rows, shares: Array) -> Callable[[Any], Scalar]:
     """Return minus the mean (pseudo-)log-likelihood, as a function of the model."""
-    moments = Moments.of(rows, shares)
+    layout = layout_of(like)
+    moments = Moments.of(layout.of_rows(rows), shares)
 
-    def by_likelihood(model: Ising) -> Scalar:
-        energy = inner(model.h, moments.mean) + inner(model.w, moments.products) / 2
-        return whole(Exact(), model).log_z - energy
+    def by_likelihood(model: Pairwise) -> Scalar:
+        h, w = layout.flat(model)
+        energy = inner(finite_part(h), moments.mean) + inner(w, moments.products) / 2
+        return solve_whole(Exact(), model).log_z - energy
 
-    def by_conditionals(model: Ising) -> Scalar:
+    def by_conditionals(model: Pairwise) -> Scalar:
+        if isinstance(model, Potts):
+            return -matmul(shares, model.log_conditionals(rows)).sum()
         return _conditional_loss(einsum("ri,ij->rj", rows, model.w) + model.h, rows, shares)
 
     return by_likelihood if exact else by_conditionals
@@ -52,30 +60,33 @@ def _conditional_loss_jvp(primals: Any, tangents: Any) -> tuple[Scalar, Scalar]:
 
 
 @partial(jax.jit, static_argnums=0)
-def score(exact: bool, model: Ising, rows: Rows, shares: Array) -> Scalar:
-    return -loss_of(exact, rows, shares)(model)
+def score(exact: bool, model: Pairwise, rows: Rows, shares: Array) -> Scalar:
+    return -loss_of(exact, model, rows, shares)(model)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def minimise(
-    exact: bool, l1: bool, start: Ising, rows: Rows, shares: Array, penalty: Any, tol: Any
-) -> Ising:
+    exact: bool, l1: bool, start: Any, rows: Rows, shares: Array, penalty: Any, tol: Any
+) -> Pairwise:
     """Minimise the loss plus `penalty` Σ_{i<j} |w|, or ½ w², to within about `tol` nats a row."""
-    loss = loss_of(exact, rows, shares)
-    frame = Frame.of(Moments.of(rows, shares), 0 if l1 else penalty)
+    loss, layout = loss_of(exact, start, rows, shares), layout_of(start)
+    frame = Frame.of(Moments.of(layout.of_rows(rows), shares), 0 if l1 else penalty)
     if l1:
         return _proximal(loss, frame, start, penalty, tol)
     # The curvature along a pair of axes is about the sum of their strengths.
     softness = (frame.strengths + frame.strengths[:, None] + 0.02) ** -0.5
 
-    def model_at(step: Pair) -> Ising:
+    def model_at(step: Pair) -> Pairwise:
         return frame.moved(start, (step[0], frame.from_axes(step[1] * softness)))
 
     def total(step: Pair) -> Scalar:
         model = model_at(step)
-        return loss(model) + penalty * inner(model.w, model.w) / 4
+        size = inner(model.w, model.w) / 4
+        if isinstance(model, Potts):  # or the field of a state that no row has would run away
+            size += FIELD_PENALTY * jnp.sum(finite_part(model.h) ** 2)
+        return loss(model) + penalty * size
 
-    return model_at(_quasi_newton(total, (jnp.zeros_like(start.h), jnp.zeros_like(start.w)), tol))
+    return model_at(_quasi_newton(total, optax.tree.zeros_like(layout.flat(start)), tol))
 
 
 def _quasi_newton(function: Callable[[Pair], Scalar], start: Pair, tol: Any) -> Pair:

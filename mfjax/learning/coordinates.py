@@ -1,7 +1,7 @@
-"""Coordinates in which fitting an Ising model to given data is well conditioned.
+"""Coordinates in which fitting a pairwise model to given data is well conditioned.
 
-Spins are centred and scaled, so that the fields do not move with the couplings, and couplings are
-written in the eigenvectors of the data's correlations.
+Statistics are centred and scaled, so that the fields do not move with the couplings, and couplings
+are written in the eigenvectors of the data's correlations.
 """
 
 from typing import Any, NamedTuple
@@ -10,8 +10,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mfjax.arrays import einsum, matmul
+from mfjax.learning.statistics import layout_of
 from mfjax.models.ising import Ising
+from mfjax.models.potts import Potts
 
+Pairwise = Ising | Potts
 Pair = tuple[Float[Array, " n"], Float[Array, "n n"]]  # one part for the spins, one for the pairs
 
 
@@ -21,6 +24,7 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(cls, rows: Float[Array, "rows n"], shares: Float[Array, " rows"]) -> "Moments":
+        """`rows` hold the statistics."""
         return cls(matmul(shares, rows), einsum("ri,rj->ij", rows * shares[:, None], rows))
 
     @property
@@ -37,7 +41,7 @@ class Frame(NamedTuple):
     @classmethod
     def of(cls, moments: Moments, penalty: Any) -> "Frame":
         # On a spin that seldom varies, the penalty is stiffer than the data.
-        scale = jnp.sqrt(jnp.abs(1 - moments.mean**2) + jnp.sqrt(penalty) + 1e-4)
+        scale = jnp.sqrt(jnp.abs(jnp.diagonal(moments.covariance)) + jnp.sqrt(penalty) + 1e-4)
         correlation = moments.covariance / jnp.outer(scale, scale)
         return cls(moments.mean, scale, *jnp.linalg.eigh(with_diagonal(correlation, 1)))
 
@@ -47,10 +51,12 @@ class Frame(NamedTuple):
     def from_axes(self, matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
         return einsum("ia,ab,jb->ij", self.axes, matrix, self.axes)
 
-    def moved(self, model: Ising, step: Pair) -> Ising:
-        """Change the fields and couplings of the centred and scaled spins by `step`."""
-        w = with_diagonal((step[1] + step[1].T) / 2 / jnp.outer(self.scale, self.scale), 0)
-        return Ising(model.h + step[0] / self.scale - matmul(w, self.mean), model.w + w)
+    def moved(self, model: Pairwise, step: Pair) -> Any:
+        """Change the fields and couplings of the centred and scaled statistics by `step`."""
+        layout = layout_of(model)
+        h, w = layout.flat(model)
+        change = layout.between((step[1] + step[1].T) / 2 / jnp.outer(self.scale, self.scale))
+        return layout.model(h + step[0] / self.scale - matmul(change, self.mean), w + change)
 
 
 def with_diagonal(matrix: Float[Array, "n n"], value: float) -> Float[Array, "n n"]:

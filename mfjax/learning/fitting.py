@@ -1,9 +1,10 @@
-"""The best Ising model of a table, with nothing to tune."""
+"""The best Ising or Potts model of a table, with nothing to tune."""
 
 import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,17 +14,20 @@ from mfjax.errors import ConvergenceWarning, TooLargeError
 from mfjax.inference import infer
 from mfjax.learning import convex, matching
 from mfjax.learning.cases import FOLDS, Cases
-from mfjax.learning.coordinates import Moments
+from mfjax.learning.coordinates import Moments, Pairwise
 from mfjax.learning.data import Table, as_table, as_weights
+from mfjax.learning.frequencies import mean_field_potts, require_room
 from mfjax.learning.inversion import invert
 from mfjax.learning.progress import progress_bar
+from mfjax.learning.statistics import layout_of
 from mfjax.methods.exact.method import Exact
 from mfjax.methods.plefka.method import Naive
 from mfjax.models.ising import Ising
-from mfjax.response import covariance
+from mfjax.models.potts import Potts
 
 STAGES = ("exact", "mean-field", "pseudolikelihood", "moments")
 MOST_EXACT, MOST_COLUMNS = 20, 10_000
+MOST_EXACT_STATES, MOST_MATCHED_STATES = 2**16, 256  # of a Potts model: joint, and single
 START_SHRINKAGE = 0.4
 SHRINKAGES = (1.0, 0.8, 0.6, 0.45, 0.3, 0.2, 0.1, 0.05, 0.02, 0.01)
 PENALTIES = tuple(10 ** np.arange(1, -6.1, -0.5))
@@ -39,18 +43,19 @@ class Fit:
     """What `fit` found, and how.
 
     Attributes:
-        model: The machine, on spins: 0 and False are -1. It carries the columns' names.
+        model: An `Ising`, in which 0 and False are -1, or a `Potts`. It carries the columns' names.
         stages: What ran, in order.
         penalty: As given, or as chosen on held-out rows. For "mean-field", the shrinkage.
         held_out_score: The (pseudo-)log-likelihood a row that chose the penalty.
-        mean_error: The mean distance between the model's P(s_i = +1) and the data's.
-        pair_error: The same for P(s_i = s_j). Both are None after a stage that draws no samples.
+        mean_error: The mean distance in total variation between a column's marginal and the data's.
+        pair_error: The same for pairs; for spins, of P(s_i = s_j). Both are None after a stage
+            that draws no samples.
         rows: How many rows were used.
         missing: How many of their values were missing.
         constant: The columns that never vary, by name or index. They have no couplings.
     """
 
-    model: Ising
+    model: Any
     stages: tuple[str, ...] = ()
     penalty: float = 0.0
     held_out_score: float | None = None
@@ -73,41 +78,39 @@ def fit(
     l1: bool = False,
     weights: Any = None,
     stage: str | None = None,
+    categorical: bool | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> Fit:
-    """Fit an Ising model to rows of 0/1, ±1 or booleans, with NaN for what is missing.
+    """Fit an Ising model to rows of 0/1, ±1 or booleans, or a Potts model to categories.
 
-    Up to 20 columns this is exact maximum likelihood. Past that, a mean field start is refined by
+    On small tables this is exact maximum likelihood. Past that, a mean field start is refined by
     the pseudolikelihood, and then moved until the model's samples agree with the data.
 
     Args:
-        data: An array, a list of rows or a data frame.
+        data: An array, a list of rows or a data frame, with NaN for what is missing.
         penalty: The weight of Σ_{i<j} ½ w_ij² against the mean log-likelihood of a row. By default
             it is chosen on held-out rows.
         l1: Penalise Σ |w_ij| instead, which sets many couplings to 0.
         weights: How much each row counts.
         stage: End with "exact", "mean-field", "pseudolikelihood" or "moments", whatever the size.
+        categorical: Whether the values are categories. By default they are, if they plainly are
+            not binary. Whole numbers from 0 to 63 are taken as the states themselves.
         seed: For the folds and the chains.
         progress: Whether to show a bar, on a terminal.
     """
-    table = as_table(data)
-    weights = as_weights(weights, len(table.spins))
-    spins, weights = table.spins[weights > 0], weights[weights > 0]
-    _check(Table(spins, table.names), penalty, stage)
-    ups, downs = (spins > 0).sum(axis=0), (spins < 0).sum(axis=0)
-    varies = (ups > 0) & (downs > 0)
-    stage = stage or ("exact" if varies.sum() <= MOST_EXACT else "moments")
-
-    # A column that never varies counts half a row against itself, which keeps its field finite.
-    h, w = np.log((ups + 0.5) / (downs + 0.5)) / 2, np.zeros((len(varies),) * 2)
-    found = Fit(Ising(h, w))
+    table = as_table(data, categorical)
+    weights = as_weights(weights, len(table.values))
+    table = table._replace(values=table.values[weights > 0])
+    _check(table, penalty, stage, l1)
+    h, w, varies = _independent(table)
+    found = Fit(None)
     if varies.any():
+        varying = table.part(slice(None), varies)
+        stage = stage or _usual_stage(varying)
         with jax.enable_x64(stage == "exact"), progress_bar("Fitting", None, progress):
-            cases = Cases(
-                spins[:, varies], weights, np.float64 if stage == "exact" else np.float32, seed
-            )
-            found = _fit(cases, stage, penalty, l1)
+            precision = np.float64 if stage == "exact" else np.float32
+            found = _fit(Cases(varying, weights[weights > 0], precision, seed), stage, penalty, l1)
         h[varies], w[np.ix_(varies, varies)] = jax.device_get((found.model.h, found.model.w))
     if not found.converged:
         warnings.warn(
@@ -117,17 +120,45 @@ def fit(
             stacklevel=2,
         )
     dtype = np.float32 if getattr(data, "dtype", None) == np.float32 else float
+    kind: Any = Ising if table.labels is None else partial(Potts, labels=table.labels)
     return replace(
         found,
-        model=Ising(h.astype(dtype), w.astype(dtype), names=table.names),
-        rows=len(spins),
-        missing=int(np.isnan(spins).sum()),
-        constant=tuple(map(table.label, np.flatnonzero(~varies).tolist())),
+        model=kind(h.astype(dtype), w.astype(dtype), names=table.names),
+        rows=len(table.values),
+        missing=int(np.isnan(table.values).sum()),
+        constant=tuple(map(table.name, np.flatnonzero(~varies).tolist())),
     )
 
 
-def _check(table: Table, penalty: float | None, stage: str | None) -> None:
-    rows, columns = table.spins.shape
+def _independent(table: Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return h and w without couplings, and which columns vary.
+
+    Each state counts half a row more, which keeps the field of a constant column finite.
+    """
+    allowed, n = table.allowed, table.values.shape[1]
+    states = (-1, 1) if allowed is None else range(allowed.shape[1])
+    counts = np.stack([(table.values == state).sum(axis=0) for state in states], axis=1)
+    logs, varies = np.log(counts + 0.5), np.count_nonzero(counts, axis=1) > 1
+    if allowed is None:
+        return (logs[:, 1] - logs[:, 0]) / 2, np.zeros((n, n)), varies
+    return np.where(allowed, logs, -np.inf), np.zeros((n, n, len(states), len(states))), varies
+
+
+def _usual_stage(table: Table) -> str:
+    if table.allowed is None:
+        return "exact" if table.values.shape[1] <= MOST_EXACT else "moments"
+    n, states = table.allowed.shape
+    if states**n <= MOST_EXACT_STATES:
+        return "exact"
+    return "moments" if n * states <= MOST_MATCHED_STATES else "pseudolikelihood"
+
+
+def _check(table: Table, penalty: float | None, stage: str | None, l1: bool) -> None:
+    rows, columns = table.values.shape
+    if table.allowed is not None:
+        require_room(*table.allowed.shape, np.float32, matrices=40)
+        if l1:
+            raise ValueError("The L1 penalty is for binary data. Leave it out for categories.")
     if stage not in (None, *STAGES):
         raise ValueError(f"There is no stage {stage!r}. Choose from {', '.join(STAGES)}.")
     if penalty is not None and not 0 <= penalty < math.inf:
@@ -138,9 +169,9 @@ def _check(table: Table, penalty: float | None, stage: str | None) -> None:
         raise ValueError(
             "The data has a single row, which shows no variation. Give two rows or more."
         )
-    if (empty := np.isnan(table.spins).all(axis=0)).any():
+    if (empty := np.isnan(table.values).all(axis=0)).any():
         raise ValueError(
-            f"Column {table.label(int(empty.argmax()))!r} has no values at all. Drop it."
+            f"Column {table.name(int(empty.argmax()))!r} has no values at all. Drop it."
         )
     if columns > MOST_COLUMNS:
         raise TooLargeError(
@@ -153,12 +184,12 @@ def _fit(cases: Cases, stage: str, penalty: float | None, l1: bool) -> Fit:
     exact = stage == "exact"
     rough, fine = (EXACT_ROUGH, EXACT_FINE) if exact else (ROUGH, FINE)
 
-    def solve(start: Ising, shares: Any, penalty: float, tol: float = rough) -> Ising:
+    def solve(start: Pairwise, shares: Any, penalty: float, tol: float = rough) -> Pairwise:
         if stage == "mean-field":
             return _mean_field(cases, shares, penalty)
         return convex.minimise(exact, l1, start, cases.rows, shares, float(penalty), tol)
 
-    def complete(model: Ising, penalty: float) -> Ising:
+    def complete(model: Pairwise, penalty: float) -> Pairwise:
         for _ in range(_imputations(cases)):
             cases.impute(model)
             model = solve(model, cases.shares, penalty)
@@ -185,16 +216,22 @@ def _fit(cases: Cases, stage: str, penalty: float | None, l1: bool) -> Fit:
     )
     if stage in ("mean-field", "pseudolikelihood"):
         return found
-    data = Moments.of(cases.rows, cases.shares)
+    data = Moments.of(layout_of(model).of_rows(cases.rows), cases.shares)
     if exact:
-        mean = infer(model, Exact()).mean
-        return _compared(
-            found, Moments(mean, covariance(model, Exact()) + np.outer(mean, mean)), data
-        )
+        return _compared(found, _exact_moments(model), data)
     return _matched(found, cases, data, l1)
 
 
-def _mean_field(cases: Cases, shares: Any, shrinkage: float) -> Ising:
+@jax.jit
+def _exact_moments(model: Pairwise) -> Moments:
+    mean, halves = layout_of(model).flat(jax.grad(lambda m: infer(m, Exact()).log_z)(model))
+    return Moments(mean, 2 * halves)
+
+
+def _mean_field(cases: Cases, shares: Any, shrinkage: float) -> Pairwise:
+    if cases.allowed is not None:
+        even = (cases.allowed / cases.allowed.sum(axis=1, keepdims=True)).astype(cases.dtype)
+        return mean_field_potts(cases.rows, shares, even, float(shrinkage))[0]
     moments = Moments.of(cases.rows, shares)
     return invert(moments.mean.clip(-1, 1), moments.covariance, Naive(), shrinkage).model
 
@@ -206,8 +243,8 @@ def _imputations(cases: Cases) -> int:
 
 
 def _choose(
-    cases: Cases, exact: bool, solve: Callable[..., Ising], choices: tuple[float, ...], start: Ising
-) -> tuple[float, float, Ising]:
+    cases: Cases, exact: bool, solve: Callable, choices: tuple[float, ...], start: Pairwise
+) -> tuple[float, float, Pairwise]:
     """Weaken the penalty while the held-out score improves, and interpolate around the best."""
     splits = list(cases.splits())
     models, best = [start] * len(splits), (choices[0], -math.inf, start)
@@ -228,12 +265,13 @@ def _choose(
 
 
 def _matched(found: Fit, cases: Cases, data: Moments, l1: bool) -> Fit:
-    model, states = found.model, cases.draw(matching.CHAINS)
+    model = found.model
     # The pseudolikelihood counts each pair twice, so the same prior is half the penalty here.
     penalty = found.penalty / 2
     for rate, steps in ROUNDS:
-        model, states = matching.match(l1, cases.key(), model, states, data, penalty, rate, steps)
-        own, states = matching.sampled_moments(cases.key(), model, cases.draw(matching.CHAINS))
+        starts = cases.draw(matching.CHAINS)
+        model = matching.match(l1, cases.key(), model, starts, data, penalty, rate, steps)
+        own = matching.sampled_moments(cases.key(), model, starts)
         found = _compared(replace(found, model=model), own, data)
         if (found.mean_error or 0) <= AGREEMENT:
             break
@@ -242,5 +280,6 @@ def _matched(found: Fit, cases: Cases, data: Moments, l1: bool) -> Fit:
 
 def _compared(found: Fit, own: Moments, data: Moments) -> Fit:
     mean, products = (np.abs(np.subtract(*pair)) / 2 for pair in zip(own, data))
-    pairs = max(1, products.size - len(products))
-    return replace(found, mean_error=float(mean.mean()), pair_error=float(products.sum() / pairs))
+    n, between = found.model.size, ~np.asarray(layout_of(found.model).own)
+    pair_error = products[between].sum() / max(1, n * (n - 1))
+    return replace(found, mean_error=float(mean.sum() / n), pair_error=float(pair_error))

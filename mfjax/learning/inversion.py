@@ -1,4 +1,4 @@
-"""Learning by linear response: the machine whose Hessian is the data's inverse covariance."""
+"""Learning by linear response: the model whose Hessian is the data's inverse covariance."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,36 +12,36 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mfjax.arrays import finite_part, is_traced, largest, select
 from mfjax.jobs import as_mean, map_checked
+from mfjax.learning.closed_forms import Matrix, Solution, bethe_solution
+from mfjax.learning.statistics import Indicators, Spins, statistics_of
 from mfjax.methods.base import Method
 from mfjax.methods.bethe.method import Bethe
-from mfjax.methods.plefka.method import TAP, Plefka
+from mfjax.methods.plefka.method import Plefka
 from mfjax.methods.support import require_fit
 from mfjax.models.ising import Ising
+from mfjax.models.potts import Potts
 from mfjax.models.problem import Problem
 from mfjax.solve import implicit
 from mfjax.solve.batch import matrix_of
 from mfjax.solve.implicit import Root, Stopping, default_tol
-from mfjax.solve.linear import conjugate_residuals, inverse, jacobian_of
+from mfjax.solve.linear import conjugate_residuals, jacobian_of
 from mfjax.solve.loop import iterate
+from mfjax.solve.matrices import positive_inverse
 
 MAX_STEPS = 300
-BETHE_MARGIN = 0.9  # how far towards its limit a pair's covariance is put, if it lies beyond
-
-Means = Float[Array, " n"]
-Matrix = Float[Array, "n n"]
 
 
 class Inversion(NamedTuple):
     """What `invert` found.
 
     Attributes:
-        model: The machine.
+        model: An `Ising`, or a `Potts` in the zero-sum gauge.
         unsolved: The number of pairs whose equation has no real solution. Each gets the finite
             coupling that comes closest.
-        constant: Which spins never vary. They get no couplings, and a field that saturates them.
+        constant: Which variables never vary. They get no couplings, and a field that fixes them.
     """
 
-    model: Ising
+    model: Any
     unsolved: Int[Array, " *batch"]
     constant: Bool[Array, "*batch n"]
 
@@ -49,110 +49,106 @@ class Inversion(NamedTuple):
 def invert(
     mean: Any, covariance: Any, method: Method, shrinkage: Any = 0, diagonal: bool = True
 ) -> Inversion:
-    """Return the Ising model that `method` says has these moments of spins, without inference.
+    """Return the model that `method` says has these moments, without inference.
 
     Args:
-        mean: (..., N), of spins in {-1, +1}.
-        covariance: (..., N, N).
-        method: `Naive()`, `TAP()`, a higher order or `Bethe()`.
-        shrinkage: The share, from 0 to 1, by which to shrink the covariances between spins. Real
-            data needs some; `fit` chooses it.
-        diagonal: Whether to match the variances too, by couplings of each spin to itself that are
-            then folded into the fields.
+        mean: (..., N) of spins in {-1, +1}; or for a Potts model, the marginals (..., N, Q).
+        covariance: (..., N, N); or that of the states' indicators, (..., N, N, Q, Q).
+        method: `Naive()` or `TAP()`; for spins, also a higher order or `Bethe()`.
+        shrinkage: The share, from 0 to 1, by which to shrink the covariances between variables.
+            Real data needs some; `fit` chooses it.
+        diagonal: Whether to match the variances too, by couplings of each variable to itself that
+            are then folded into the fields.
     """
-    if not (isinstance(method, Plefka) and method.order > 0) and method != Bethe():
-        raise ValueError(f"{method} cannot be inverted. Use Naive(), TAP(), an order or Bethe().")
+    shape = jnp.shape(mean) if is_traced(mean) else np.shape(np.asarray(mean, object))[-2:]
+    pairs = getattr(covariance, "shape", None) or np.asarray(covariance, object).shape
+    is_potts = len(shape) > 1 and pairs[-4:] == (shape[-2], shape[-2], shape[-1], shape[-1])
+    if not (isinstance(method, Plefka) and method.order > 0) and (is_potts or method != Bethe()):
+        raise ValueError(
+            f"{method} cannot be inverted. Use Naive() or TAP(); for spins, an order or Bethe()."
+        )
     if not is_traced(shrinkage) and not 0 <= shrinkage <= 1:
         raise ValueError(f"shrinkage must be from 0 to 1, such as 0.1, not {shrinkage}.")
     try:
-        moments = Ising(mean, covariance)
+        moments = Potts(mean, covariance) if is_potts else Ising(mean, covariance)
     except ValueError as error:
         raise ValueError(f"With the mean as h and the covariance as w: {error}") from None
-    as_mean(moments, mean)
+    as_mean(moments, moments.h[..., 1] if moments.h.shape[-1] == 2 and is_potts else mean)
     require_fit(moments, method)
-    if not is_traced((mean, covariance, shrinkage)):
-        _require_invertible(np.asarray(covariance, float), shrinkage, moments.dtype)
-    return _invert(method, diagonal, moments, jnp.asarray(shrinkage, moments.dtype))
-
-
-def _require_invertible(covariance: np.ndarray, shrinkage: float, dtype: np.dtype) -> None:
-    variance, eps = np.diagonal(covariance, axis1=-2, axis2=-1), np.finfo(dtype).eps
-    scale = np.where(variance > eps, np.maximum(variance, eps) ** -0.5, 0)
-    correlation = np.nan_to_num(covariance * scale[..., None] * scale[..., None, :]) * (
-        1 - shrinkage
-    )
-    correlation = np.where(np.eye(scale.shape[-1], dtype=bool), 1, correlation)
-    if (np.linalg.eigvalsh(correlation)[..., 0] < 10 * eps).any():
+    found, singular = _invert(method, diagonal, moments, jnp.asarray(shrinkage, moments.dtype))
+    if not is_traced(singular) and singular.any():
         raise ValueError(
-            "The covariance is singular, as it is when a spin copies others or there are fewer "
-            "samples than spins. Pass shrinkage=0.05 or so, or use fit on the data."
+            "The covariance is singular, as it is when a variable copies others or there are too "
+            "few samples. Pass shrinkage=0.05 or so, or use fit on the data."
         )
+    return found
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _invert(method: Method, diagonal: bool, moments: Ising, shrinkage: Array) -> Inversion:
-    def member(job: tuple[Ising, Array]) -> Inversion:
-        mean, covariance, eye = (
-            job[0].h,
-            (job[0].w + job[0].w.T) / 2,
-            jnp.eye(job[0].size, dtype=bool),
-        )
-        eps = jnp.finfo(mean.dtype).eps
-        constant = (jnp.diagonal(covariance) <= eps) | (jnp.abs(mean) >= 1 - eps)
-        covariance = jnp.where(eye, covariance, (1 - job[1]) * covariance)
-        precision = inverse(jnp.where(constant | constant[:, None], eye, covariance))
-        precision, m = (precision + precision.T) / 2, jnp.where(constant, 0, mean)
+def _invert(
+    method: Method, diagonal: bool, moments: Ising | Potts, shrinkage: Array
+) -> tuple[Inversion, Bool[Array, " *batch"]]:
+    def member(job: tuple[Any, Array]) -> tuple[Inversion, Array]:
+        found, singular = invert_member(method, diagonal, job[0].h, job[0].w, job[1])
+        return found, singular & ~Problem(job[0]).has_nan()
 
-        solve = partial(_plefka, method) if isinstance(method, Plefka) else _bethe
-        w, force, curvature, unsolved = solve(_Moments(m, jnp.where(eye, 0, precision)))
-        if diagonal:
-            force += (1 / (1 - m**2) - curvature - jnp.diagonal(precision)) * m
-        h = jnp.arctanh(jnp.clip(mean, eps - 1, 1 - eps)) - force
-        return Inversion(Ising(h, w), jnp.sum(jnp.triu(unsolved, 1)), constant)
-
-    size = moments.size**2 * moments.dtype.itemsize
+    size = int(np.prod(moments.w.shape[-moments.ranks.w :])) * moments.dtype.itemsize
     return map_checked(member, (moments, shrinkage), (moments.ranks, 0), 16 * size, size)
 
 
+def invert_member(
+    method: Method, diagonal: bool, mean: Array, covariance: Array, shrinkage: Any
+) -> tuple[Inversion, Bool[Array, ""]]:
+    """Invert one member's moments, and say whether its covariance was singular."""
+    statistics, covariance = statistics_of(mean, covariance)
+    own = statistics.own
+    covariance = statistics.regular(jnp.where(own, covariance, (1 - shrinkage) * covariance))
+    precision, log_det = positive_inverse(covariance)
+    precision = (precision + precision.T) / 2
+    inflation = largest(jnp.diagonal(precision) * jnp.diagonal(covariance))
+    singular = ~jnp.isfinite(log_det) | (10 * jnp.finfo(mean.dtype).eps * inflation > 1)
+
+    moments = _Moments(statistics, jnp.where(own, 0, precision))
+    if isinstance(method, Plefka):
+        w, force, hessian, unsolved = _plefka(method, moments)
+    else:
+        w, force, hessian, unsolved = bethe_solution(statistics.mean, moments.precision)
+    if diagonal:
+        force += statistics.self_force(jnp.where(own, hessian + precision, 0))
+    model = statistics.model(statistics.field - force, w)
+    found = Inversion(model, jnp.triu(statistics.by_pair(unsolved), 1).sum(), statistics.constant)
+    return found, singular
+
+
 class _Moments(NamedTuple):
-    mean: Means
-    precision: Matrix  # with an empty diagonal
+    statistics: Spins | Indicators
+    precision: Matrix  # between different variables
 
     def without_nan(self) -> "_Moments":
-        return jax.tree.map(finite_part, self)
-
-
-# The couplings, the field that they exert, the diagonal of their Hessian, and the unsolved pairs.
-Solution = tuple[Matrix, Means, Means, Bool[Array, "n n"]]
+        statistics = self.statistics._replace(given=finite_part(self.statistics.given))
+        return _Moments(statistics, finite_part(self.precision))
 
 
 def _plefka(method: Plefka, moments: _Moments) -> Solution:
-    w, unsolved = -moments.precision, jnp.zeros_like(moments.precision, bool)
-    if method.order >= 2:
-        w, unsolved = _tap_couplings(moments.mean, moments.precision)
-    if method.order >= 3:
+    statistics, precision = moments
+    w, unsolved = -precision, jnp.zeros_like(precision, bool)
+    if method.order > 1:
+        w, unsolved = statistics.closed_form(precision)
+    if method.order > statistics.CLOSED_ORDER:
         stopping = Stopping(default_tol(w.dtype), MAX_STEPS)
         w = implicit.solve(_Coupled(method), stopping, moments, jax.lax.stop_gradient(w)).state
-    force, hessian = _response(method, moments.mean, w)
-    if method.order >= 3:
-        unsolved = jnp.abs(hessian + moments.precision) > 100 * stopping.tol * (1 + jnp.abs(w))
-    return w, force, jnp.diagonal(hessian), unsolved
+    force, hessian = _response(method, statistics, w)
+    if method.order > statistics.CLOSED_ORDER:
+        mismatch = jnp.abs(statistics.between(hessian) + precision)
+        unsolved = mismatch > 100 * stopping.tol * (1 + jnp.abs(w))
+    return w, force, hessian, unsolved
 
 
-def _response(method: Plefka, mean: Means, w: Matrix) -> tuple[Means, Matrix]:
+def _response(method: Plefka, statistics: Spins | Indicators, w: Matrix) -> tuple[Array, Matrix]:
     """Return the gradient and the Hessian of the interaction."""
-    model = Ising(jnp.zeros_like(mean), w)
-    force, curvature = jax.linearize(partial(method.force, Problem(model).system()), mean)
-    return force, matrix_of(curvature, mean, method.workspace(model))
-
-
-def _tap_couplings(mean: Means, precision: Matrix) -> tuple[Matrix, Bool[Array, "n n"]]:
-    """Solve precision = -w - 2 w² m m for each pair, or else take the top of that parabola."""
-    product = mean * mean[:, None]
-    discriminant = 1 - 8 * product * precision
-    real = discriminant > 0
-    root = -2 * precision / (1 + jnp.sqrt(jnp.where(real, discriminant, 1)))
-    return jnp.where(real, root, -1 / (4 * jnp.where(real, 1, product))), ~real
+    model, mean = statistics.model(jnp.zeros_like(statistics.mean), w), statistics.mean
+    force, curvature = jax.linearize(statistics.force(method, model), mean)
+    return force, w if method.order == 1 else matrix_of(curvature, mean, method.workspace(model))
 
 
 class _Iterate(NamedTuple):
@@ -165,17 +161,15 @@ class _Iterate(NamedTuple):
 
 @dataclass(frozen=True)
 class _Coupled:
-    """From order 3 the pairs are coupled: solve TAP again, with the higher terms held."""
+    """Past the order with a closed form, solve that again, with the higher terms held."""
 
     method: Plefka
 
     def update(self, problem: _Moments, state: Matrix) -> Matrix:
-        higher = (
-            _response(self.method, problem.mean, state)[1]
-            - _response(TAP(), problem.mean, state)[1]
-        )
-        higher = jnp.where(jnp.eye(len(state), dtype=bool), 0, (higher + higher.T) / 2)
-        return _tap_couplings(problem.mean, problem.precision + higher)[0]
+        statistics, closed = problem.statistics, Plefka(problem.statistics.CLOSED_ORDER)
+        whole, lower = (_response(method, statistics, state)[1] for method in (self.method, closed))
+        higher = statistics.between(whole - lower)
+        return statistics.closed_form(problem.precision + (higher + higher.T) / 2)[0]
 
     def find_root(self, problem: _Moments, start: Matrix, stopping: Stopping) -> Root:
         def stepper(problem: _Moments) -> Callable[[_Iterate], _Iterate]:
@@ -205,31 +199,3 @@ class _Coupled:
         return conjugate_residuals(
             jacobian_of(self.update, transposed), (problem, state), target, tol
         )
-
-
-def _bethe(moments: _Moments) -> Solution:
-    """Each pair is read as if it stood alone, from its covariance and the two means."""
-    (m, precision), other = moments, moments.mean[:, None]
-    variances = (1 - m**2) * (1 - other**2)
-    pair = -2 * precision * variances / (1 + jnp.sqrt(1 + 4 * precision**2 * variances))
-    lowest, highest = jnp.abs(m + other) - 1 - m * other, 1 - jnp.abs(m - other) - m * other
-    unsolved = (pair <= lowest) | (pair >= highest)
-    pair = jnp.where(unsolved, BETHE_MARGIN * jnp.where(pair < 0, lowest, highest), pair)
-
-    logs = {
-        (a, b): jnp.log((1 + a * other) * (1 + b * m) + a * b * pair)
-        for a in (1, -1)
-        for b in (1, -1)
-    }
-    w: Any = sum(a * b * value for (a, b), value in logs.items()) / 4
-    cavities = sum(a * value for (a, _), value in logs.items()) / 4
-    force = jnp.sum(
-        jnp.where(jnp.eye(len(m), dtype=bool), 0, jnp.arctanh(other) - cavities), axis=1
-    )
-    curvature = jnp.sum(1 / (1 - other**2) - (1 - m**2) / (variances - pair**2), axis=1)
-    return (
-        jnp.where(precision == 0, w - jax.lax.stop_gradient(w), (w + w.T) / 2),
-        force,
-        curvature,
-        unsolved,
-    )

@@ -10,14 +10,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from mfjax.arrays import first_true, is_traced, or_nan
-from mfjax.jobs import map_checked, warn_of_failures
-from mfjax.methods.base import Method, Result, Start
+from mfjax.jobs import map_checked, solve_whole, warn_of_failures
+from mfjax.methods.base import Method
 from mfjax.methods.support import require_fit
 from mfjax.models.base import Model
 from mfjax.models.matchings import Matchings
 from mfjax.models.problem import Problem, as_evidence, is_allowed
 from mfjax.solve.batch import map_in_pieces
-from mfjax.solve.implicit import Stopping, default_tol
 from mfjax.solve.loop import anywhere
 
 Rows = Float[Array, "rows n"]
@@ -63,10 +62,6 @@ def has_gaps(model: Model, data: Any) -> bool | None:
     return None if is_traced(data) else bool(np.isnan(data).any())
 
 
-def default_stopping(model: Model, method: Method) -> Stopping:
-    return Stopping(default_tol(model.dtype), method.MAX_STEPS)
-
-
 def clamped_log_z(
     method: Method, gaps: bool | None, model: Model, rows: Rows
 ) -> tuple[Float[Array, " rows"], Bool[Array, " rows"]]:
@@ -78,8 +73,7 @@ def clamped_log_z(
         return Problem(model).without_nan().model.log_weights(known), allowed
 
     def one(row: Array) -> tuple[Array, Array]:
-        evidence = jnp.pad(row, (0, model.size - len(row)), constant_values=jnp.nan)
-        result = method.solve(Problem(model, evidence), None, default_stopping(model, method))
+        result = solve_whole(method, model, evidence=model.with_hidden(row))
         return result.log_z, result.converged | result.contradiction
 
     def inferred() -> tuple[Array, Array]:
@@ -91,10 +85,6 @@ def clamped_log_z(
     if gaps is None:
         return lax.cond(anywhere(missing.any()), inferred, complete)
     return inferred() if gaps else complete()
-
-
-def whole(method: Method, model: Model, init: Start | None = None) -> Result:
-    return method.solve(Problem(model), init, default_stopping(model, method))
 
 
 def row_conditionals(model: Model, rows: Rows) -> Float[Array, " rows"]:
@@ -110,7 +100,7 @@ def _log_likelihood(
 ) -> tuple[Array, Array]:
     # ln Z is mapped over the model's batch axes alone, whatever those of the data.
     workspace = method.workspace(model)
-    total = map_checked(partial(whole, method), model, model.ranks, workspace, 0)
+    total = map_checked(partial(solve_whole, method), model, model.ranks, workspace, 0)
     values, sound = map_checked(
         lambda job: clamped_log_z(method, gaps, *job), (model, data), (model.ranks, 2), 0, 0
     )

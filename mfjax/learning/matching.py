@@ -1,4 +1,4 @@
-"""Move an Ising model until its own samples have the data's moments.
+"""Move a pairwise model until its own samples have the data's moments.
 
 A model can predict each spin well from the others and still drift, left to itself, to states
 unlike any in the data. Persistent chains find them, and the likelihood's gradient removes them.
@@ -13,9 +13,10 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from mfjax.arrays import matmul
-from mfjax.learning.coordinates import Frame, Moments, with_diagonal
-from mfjax.methods.gibbs.chains import Chains, States
-from mfjax.models.ising import Ising
+from mfjax.learning.coordinates import Frame, Moments, Pairwise
+from mfjax.learning.likelihood import Rows
+from mfjax.learning.statistics import layout_of
+from mfjax.methods.gibbs.chains import Chains
 from mfjax.models.problem import Problem
 
 CHAINS = 1000
@@ -24,55 +25,43 @@ SETTLING_SWEEPS, MEASURED_SWEEPS, SPACING = 250, 250, 5
 
 @partial(jax.jit, static_argnums=0)
 def match(
-    l1: bool,
-    key: Array,
-    model: Ising,
-    states: States,
-    data: Moments,
-    penalty: Any,
-    rate: Any,
-    steps: Any,
-) -> tuple[Ising, States]:
+    l1: bool, key: Array, model: Any, rows: Rows, data: Moments, penalty: Any, rate: Any, steps: Any
+) -> Pairwise:
     """Follow the penalised likelihood's gradient, at a rate that falls to 0."""
-    frame = Frame.of(data, 0 if l1 else penalty)
+    frame, layout = Frame.of(data, 0 if l1 else penalty), layout_of(model)
     # The curvature along a pair of axes is about the product of their strengths.
     strengths = jnp.maximum(frame.strengths, 1)
-    free = with_diagonal((model.w != 0) if l1 else jnp.ones_like(model.w), 0)
+    free = ~layout.own & ((model.w != 0) if l1 else True)
     scales = jnp.outer(frame.scale, frame.scale)
 
-    def step(index: Array, carry: tuple[Ising, States]) -> tuple[Ising, States]:
-        model, states = carry
-        states = Chains(Problem(model)).sweep(jax.random.fold_in(key, index), states)
-        own = Moments.of(states - data.mean, _even(states))
-        pull = penalty * (jnp.sign(model.w) if l1 else model.w)
-        pairs = frame.to_axes(free * (data.covariance - own.products - pull) / scales)
+    def step(index: Array, carry: tuple[Pairwise, Rows]) -> tuple[Pairwise, Rows]:
+        model, rows = carry
+        rows = Chains(Problem(model)).run_rows(jax.random.fold_in(key, index), rows, 1)
+        own, w = Moments.of(layout.of_rows(rows) - data.mean, _even(rows)), layout.flat(model)[1]
+        pull = penalty * (jnp.sign(w) if l1 else w)
+        pairs = frame.to_axes(free * layout.between(data.covariance - own.products - pull) / scales)
         pairs = free * frame.from_axes(pairs / jnp.outer(strengths, strengths))
         fields = matmul(frame.axes, matmul(-own.mean / frame.scale, frame.axes) / strengths)
         length = (rate * (1 - index / steps)).astype(pairs.dtype)
-        return frame.moved(model, (length * fields, length * pairs)), states
+        return frame.moved(model, (length * fields, length * pairs)), rows
 
-    return lax.fori_loop(0, steps, step, (model, states))
+    return lax.fori_loop(0, steps, step, (model, rows))[0]
 
 
 @jax.jit
-def sampled_moments(key: Array, model: Ising, states: States) -> tuple[Moments, States]:
+def sampled_moments(key: Array, model: Pairwise, rows: Rows) -> Moments:
     """Let chains that start at the data go where they will, and measure them there."""
-    chains, (settle_key, key) = Chains(Problem(model)), jax.random.split(key)
-    count = MEASURED_SWEEPS // SPACING
+    chains, layout = Chains(Problem(model)), layout_of(model)
+    settling, count = SETTLING_SWEEPS // SPACING, MEASURED_SWEEPS // SPACING
 
-    def measure(carry: tuple[Moments, States], key: Array) -> tuple[tuple[Moments, States], None]:
-        states = chains.run(key, carry[1], SPACING)
-        return (
-            jax.tree.map(jnp.add, carry[0], Moments.of(states, _even(states) / count)),
-            states,
-        ), None
+    def measure(index: Array, carry: tuple[Moments, Rows]) -> tuple[Moments, Rows]:
+        rows = chains.run_rows(jax.random.fold_in(key, index), carry[1], SPACING)
+        shares = _even(rows) * (index >= settling) / count
+        return jax.tree.map(jnp.add, carry[0], Moments.of(layout.of_rows(rows), shares)), rows
 
-    start = (
-        Moments(jnp.zeros_like(model.h), jnp.zeros_like(model.w)),
-        chains.run(settle_key, states, SETTLING_SWEEPS),
-    )
-    return lax.scan(measure, start, jax.random.split(key, count))[0]
+    nothing = Moments(*map(jnp.zeros_like, layout.flat(model)))
+    return lax.fori_loop(0, settling + count, measure, (nothing, rows))[0]
 
 
-def _even(states: States) -> Float[Array, " chains"]:
-    return jnp.full(len(states), 1 / len(states), states.dtype)
+def _even(rows: Rows) -> Float[Array, " chains"]:
+    return jnp.full(len(rows), 1 / len(rows), rows.dtype)

@@ -8,7 +8,7 @@ from rich.progress import Progress
 
 
 @contextmanager
-def progress_bar(label: str, total: int | None, wanted: bool) -> Iterator[Callable[[int], None]]:
+def progress_bar(label: str, total: int | None, wanted: bool) -> Iterator[Callable[[float], None]]:
     console = Console(stderr=True)
     shown = wanted and console.is_terminal
     with Progress(console=console, transient=True, disable=not shown, redirect_stdout=False) as bar:

@@ -18,7 +18,7 @@ from mfjax.errors import ConvergenceWarning
 from mfjax.jobs import map_checked
 from mfjax.learning.data import as_weights
 from mfjax.learning.likelihood import as_data, has_gaps
-from mfjax.learning.objectives import Objective
+from mfjax.learning.objectives import Objective, choose_objective
 from mfjax.learning.progress import progress_bar
 from mfjax.methods.base import Method
 from mfjax.methods.support import require_fit
@@ -114,8 +114,8 @@ def train(
         )
     held_out = None if validation is None else jnp.asarray(as_data(model, validation))
     gaps = bool(has_gaps(model, data) or (held_out is not None and has_gaps(model, held_out)))
-    goal = Objective.choose(objective, model, method, gaps)
-    if batch_size is None and goal.kind in ("chains", "relaxation"):
+    goal = choose_objective(objective, model, method, gaps)
+    if batch_size is None and goal.IS_NOISY:
         batch_size = DEFAULT_BATCH
     default, default_rate = _ADAM, min(0.05, 0.5 / math.sqrt(model.size))
     if isinstance(model, RBM):
@@ -208,8 +208,8 @@ def _over_members(
     def member(job: Any) -> Any:
         return function(jax.random.fold_in(key, job[0]), *job[1:])
 
-    workspace = 0 if objective.kind == "chains" else objective.method.workspace(model)
-    return map_checked(member, (numbers, model, rows, memory), ranks, workspace, 0)
+    tree = numbers, model, rows, memory
+    return map_checked(member, tree, ranks, objective.workspace(model), 0)
 
 
 @partial(jax.jit, static_argnums=0)

@@ -17,7 +17,8 @@ from mfjax.solve import implicit
 from mfjax.solve.batch import matrix_of
 from mfjax.solve.descent import Landscape, Point, descend
 from mfjax.solve.implicit import Root, Stopping, Vector
-from mfjax.solve.linear import Linear, conjugate_gradients, inverse
+from mfjax.solve.linear import Linear, conjugate_gradients
+from mfjax.solve.matrices import inverse
 
 
 class MeanField(Method):

@@ -12,14 +12,15 @@ from mfjax.methods.plefka.method import TAP, Naive, Plefka
 from mfjax.models.base import Model
 from mfjax.models.factor_graph import FactorGraph
 from mfjax.models.matchings import Matchings
+from mfjax.models.potts import Potts
 from mfjax.models.spins import SpinModel
 
 SUPPORTED: dict[type[Method], tuple[type[Model], ...]] = {
-    MeanField: (SpinModel, FactorGraph),
-    Bethe: (SpinModel, FactorGraph, Matchings),
-    TreeReweighted: (SpinModel, FactorGraph),
-    Gibbs: (SpinModel, FactorGraph),
-    Exact: (SpinModel, FactorGraph, Matchings),
+    MeanField: (SpinModel, FactorGraph, Potts),
+    Bethe: (SpinModel, FactorGraph, Potts, Matchings),
+    TreeReweighted: (SpinModel, FactorGraph, Potts),
+    Gibbs: (SpinModel, FactorGraph, Potts),
+    Exact: (SpinModel, FactorGraph, Potts, Matchings),
 }
 
 USUAL: tuple[Method, ...] = (

@@ -121,6 +121,19 @@ class Model:
         """Return the same distribution as a `FactorGraph`."""
         raise NotImplementedError
 
+    def as_tables(self, problem: Any) -> Any:
+        """Like `system`, but through `to_factor_graph`."""
+        return self.to_factor_graph().system(problem)
+
+    def arranged(self, joint: Any) -> Any:
+        """Lay out the marginals of the factors of `as_tables` like this model's parameters."""
+        return joint
+
+    def with_hidden(self, rows: Float[Array, "... visible"]) -> Float[Array, "... n"]:
+        """Turn data into evidence."""
+        padding = [(0, 0)] * (rows.ndim - 1) + [(0, self.size - rows.shape[-1])]
+        return (jnp if is_traced(rows) else np).pad(rows, padding, constant_values=np.nan)
+
     @property
     def statistic_shape(self) -> tuple[int, ...]:
         """The shape of what correlations are taken of: means, or marginals past two states."""
@@ -181,6 +194,12 @@ def as_parameters(**named: Any) -> list[Array]:
     arrays = [as_real(name, value) for name, value in named.items()]
     dtype = common_dtype(*named.values())
     return [on_device(array.astype(dtype)) for array in arrays]
+
+
+def as_names(names: Any, count: int, what: str) -> tuple[str, ...] | None:
+    if names is not None and len(names := tuple(map(str, names))) != count:
+        raise ValueError(f"There are {len(names)} names for {count} {what}. Give one for each.")
+    return names
 
 
 def common_dtype(*values: Any) -> np.dtype:

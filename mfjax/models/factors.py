@@ -37,6 +37,14 @@ def average(table: Table, sides: list[Side], axes: Iterable[int]) -> Table:
     return table
 
 
+def left_variance(table: Table, sides: list[Side]) -> Float[Array, ""]:
+    """Add up the variance that each factor has left after its own best additive fit."""
+    axes = range(len(sides))
+    table -= average(table, sides, axes)
+    table -= sum(average(table, sides, other_axes(axis, len(sides))) for axis in axes)
+    return average(table**2, sides, axes).sum()
+
+
 class Factors(NamedTuple):
     """The log-tables of `wiring.links`. Averages take -inf as 0: their support must avoid it."""
 
@@ -66,12 +74,7 @@ class Factors(NamedTuple):
     def residual_variance(self, mean: States) -> Float[Array, ""]:
         """Return the variance of what is left of the tables' sum after the best additive fit."""
         tables, all_sides = [finite_part(table) for table in self.tables], self.sides_of(mean)
-        total = jnp.zeros_like(mean, shape=())
-        for table, sides in zip(tables, all_sides):
-            axes = range(len(sides))
-            table -= average(table, sides, axes)
-            table -= sum(average(table, sides, other_axes(axis, len(sides))) for axis in axes)
-            total += average(table**2, sides, axes).sum()
+        total = sum(map(left_variance, tables, all_sides), jnp.zeros_like(mean, shape=()))
         return total + self._overlap_covariance(tables, all_sides)
 
     def _overlap_covariance(self, tables: list[Table], all_sides: list[list[Side]]) -> Any:
@@ -100,7 +103,7 @@ class FactorSystem(NamedTuple):
     """One model, given its evidence. A factorised distribution is written as its log, `field`."""
 
     h: States  # the one-variable factors, where `allowed`
-    couplings: Factors
+    couplings: Any  # `Factors`, or a Potts model's `DenseTables`
     offset: Float[Array, ""]
     allowed: Bool[Array, " states"]
     coding: tuple[int, int] = (0, 1)
@@ -207,8 +210,11 @@ def factor_system(wiring: Wiring, stacks: list[Array], offset: Array, problem: A
             h += scatter_sum(table, group.states[0], len(h))
         else:
             offset += table.sum()
+    return conditioned(h, Factors(wiring, tables), offset, problem)
 
-    allowed = h != -jnp.inf
+
+def conditioned(h: States, couplings: Any, offset: Array, problem: Any) -> FactorSystem:
+    wiring, allowed = couplings.wiring, h != -jnp.inf
     if problem.evidence is not None:
         seen = take(problem.evidence, wiring.owner)
         allowed &= jnp.isnan(seen) | (seen == wiring.value)
@@ -219,7 +225,7 @@ def factor_system(wiring: Wiring, stacks: list[Array], offset: Array, problem: A
         h += take(problem.tilt, wiring.owner) * wiring.value.astype(h.dtype)
     elif problem.tilt is not None:
         h += problem.tilt[wiring.owner, wiring.value]
-    return FactorSystem(h, Factors(wiring, tables), offset, allowed)
+    return FactorSystem(h, couplings, offset, allowed)
 
 
 def _factors_last(stack: Array, axes: tuple[int, ...]) -> Table:

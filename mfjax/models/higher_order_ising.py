@@ -11,7 +11,6 @@ from jaxtyping import Array, Float, Int
 
 from mfjax.arrays import einsum, inner, scatter_sum, take
 from mfjax.models.base import as_parameters, derived
-from mfjax.models.factors import FactorSystem
 from mfjax.models.spins import Scalar, SpinModel, Spins, check_fields
 from mfjax.models.structure import Structure, as_indices, check_scopes, number_subsets
 
@@ -58,13 +57,6 @@ class HigherOrderIsing(SpinModel):
 
     def sets(self) -> list[tuple[np.ndarray, Float[Array, "*batch t"]]]:
         return self.terms
-
-    def factor_system(self, problem: Any) -> FactorSystem:
-        """Like `system`, but as tables."""
-        model = self if problem.tilt is None else self.replace(h=self.h + problem.tilt)
-        states = None if problem.evidence is None else (problem.evidence + 1) / 2
-        system = model.to_factor_graph().system(problem._replace(evidence=states, tilt=None))
-        return system._replace(coding=self.CODING)
 
     def message_count(self) -> int:
         return 2 * sum(sets.size for sets in self._structure.indices)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from mfjax.arrays import einsum, first_true, is_traced, matmul
-from mfjax.models.base import as_parameters, derived
+from mfjax.models.base import as_names, as_parameters, derived
 from mfjax.models.spins import PairCouplings, Scalar, SpinModel, Spins, check_fields
 
 _HOST_CHECK_SIZE = 2**16  # below this many couplings, NumPy beats a dispatch and its compilation
@@ -43,9 +43,7 @@ class Ising(SpinModel):
             )
         if not is_traced(given):
             _check_symmetric(np.asarray(given, w.dtype) if is_traced(w) else w)
-        if names is not None and len(names := tuple(map(str, names))) != n:
-            raise ValueError(f"There are {len(names)} names for {n} spins. Give one for each.")
-        self._store(offset, h.dtype, h=h, w=w, _structure=names)
+        self._store(offset, h.dtype, h=h, w=w, _structure=as_names(names, n, "spins"))
 
     def with_learned(self, proposal: Self) -> Self:
         merged = super().with_learned(proposal)
@@ -130,16 +128,20 @@ def _is_symmetric(w: Float[Array, "*batch n n"]) -> Bool[Array, ""]:
     return ~jnp.any(abs(right - left) > rounding)
 
 
-def _check_symmetric(w: Any) -> None:
+def first_asymmetry(w: Any) -> tuple[int, ...] | None:
     if w.size > _HOST_CHECK_SIZE and not is_traced(verdict := _is_symmetric(w)) and verdict:
-        return
+        return None
     w = np.asarray(w)
     if (w == w.mT).all():
-        return
+        return None
     with np.errstate(invalid="ignore"):
         wrong = _asymmetry(w)
-    if wrong.any():
-        *member, i, j = first_true(wrong)
+    return first_true(wrong) if wrong.any() else None
+
+
+def _check_symmetric(w: Any) -> None:
+    if place := first_asymmetry(w):
+        w, (*member, i, j) = np.asarray(w), place
         here, there = (*member, i, j), (*member, j, i)
         raise ValueError(
             f"w is not symmetric: w{list(here)} is {w[here]:g} but w{list(there)} is {w[there]:g}. "

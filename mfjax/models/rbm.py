@@ -80,6 +80,16 @@ class RBM(SpinModel):
     def hidden_odds(self, visible: Float[Array, "rows visible"]) -> Float[Array, "rows hidden"]:
         return einsum("rv,vh->rh", visible, self.w) + self.hidden_bias
 
+    def visible_given(self, key: Array, odds: Float[Array, "rows hidden"]) -> Array:
+        """Draw the hidden layer at these odds, and from it the visible one."""
+        # Random bits cost as much as the products, and a noisy gradient needs only 16 a unit.
+        bits = jax.random.bits(key, (len(odds), -(-self.size // 2)), jnp.uint32)
+        halves = jnp.concatenate([bits >> 16, bits & 0xFFFF], axis=1)[:, : self.size]
+        noise = (halves.astype(odds.dtype) + 0.5) / 2**16
+        hidden = noise[:, self.visible_size :] < jax.nn.sigmoid(odds)
+        odds = einsum("rh,vh->rv", hidden.astype(odds.dtype), self.w) + self.visible_bias
+        return (noise[:, : self.visible_size] < jax.nn.sigmoid(odds)).astype(odds.dtype)
+
     def log_weights(self, data: Float[Array, "rows visible"]) -> Float[Array, " rows"]:
         hidden = _softplus(self.hidden_odds(data)).sum(axis=1)
         return matmul(data, self.visible_bias) + hidden + self.offset

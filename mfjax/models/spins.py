@@ -227,6 +227,14 @@ class SpinModel(Model):
             factors.append((indices, weights[..., *[None] * signs.ndim] * signs.astype(self.dtype)))
         return FactorGraph([2] * self.size, factors, self.constant())
 
+    def as_tables(self, problem: Any) -> Any:
+        low, high = self.CODING
+        states = None if problem.evidence is None else (problem.evidence - low) / (high - low)
+        tilt = None if problem.tilt is None else (high - low) * problem.tilt
+        system = super().as_tables(problem._replace(evidence=states, tilt=tilt))
+        offset = system.offset + (0 if tilt is None else low * problem.tilt.sum())
+        return system._replace(offset=offset, coding=self.CODING)
+
     def constant(self) -> Scalar:
         return self.offset
 

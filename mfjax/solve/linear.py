@@ -1,4 +1,4 @@
-"""Linear solves: dense for whole covariances, and matrix-free for the implicit rule."""
+"""Matrix-free linear solves, for the implicit rule."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,31 +6,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Bool, Float, Int
 
-from mfjax.arrays import einsum, inner, largest, matmul, or_nan
+from mfjax.arrays import inner, largest, matmul, or_nan
 from mfjax.solve.implicit import Vector
 from mfjax.solve.loop import iterate
 
 MAX_STEPS = 10_000
 
 Linear = Callable[[Vector], Vector]
-
-
-@jax.custom_jvp
-def inverse(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    # One at a time on the CPU: two batched LAPACK calls at once can deadlock its thread pool.
-    return lax.platform_dependent(
-        matrix, cpu=sequential_vmap(jnp.linalg.inv), default=jnp.linalg.inv
-    )
-
-
-@inverse.defjvp
-def _inverse_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    result = inverse(*primals)
-    return result, -einsum("ij,jk,kl->il", result, tangents[0], result)
 
 
 class _Conjugate(NamedTuple):

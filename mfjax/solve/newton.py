@@ -10,8 +10,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mfjax.arrays import largest, matmul, or_nan, select
 from mfjax.solve.implicit import Vector, default_tol
-from mfjax.solve.linear import inverse
 from mfjax.solve.loop import iterate
+from mfjax.solve.matrices import inverse
 
 MAX_STEPS = 300
 LONGEST_STEP = 1.0  # in any coordinate: the functions solved here flatten out on that scale

@@ -15,8 +15,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mfjax.arrays import einsum, finite_part, inner, largest, matmul, select
 from mfjax.solve.implicit import Root, Stopping, Vector
-from mfjax.solve.linear import inverse
 from mfjax.solve.loop import anywhere
+from mfjax.solve.matrices import inverse
 from mfjax.solve.search import NUDGE, Turn, search
 
 # Steps in which the residual must halve, or else the next scheme takes over.

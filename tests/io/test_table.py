@@ -34,20 +34,20 @@ def read(tmp_path, text, **choices):
 def test_tables_as_people_save_them(tmp_path, text):
     table = read(tmp_path, text)
     assert table.names == ("cough", "high fever", "n")
-    assert_array_equal(table.spins, SPINS)
+    assert_array_equal(table.values, SPINS)
 
 
 def test_no_row_is_lost_without_a_header(tmp_path):
     table = read(tmp_path, "left,y,n,y\nright,n,?,y\nleft,y,y,n\n", drop=["1"])
     assert table.names == ("2", "3", "4")
-    assert_array_equal(table.spins, SPINS)
+    assert_array_equal(table.values, SPINS)
     assert read(tmp_path, "0,1,2\n1,0,1\n").names == ("0", "1", "2")
 
 
 def test_arrays_gzip_and_chosen_columns(tmp_path):
     with gzip.open(tmp_path / "d.npy.gz", "wb") as file:
         np.save(file, SPINS)
-    assert_array_equal(mf.load_table(tmp_path / "d.npy.gz").spins, SPINS)
+    assert_array_equal(mf.load_table(tmp_path / "d.npy.gz").values, SPINS)
     (tmp_path / "d.tsv.gz").write_bytes(gzip.compress(CLEAN.encode()))
     assert mf.load_table(tmp_path / "d.tsv.gz", columns=["3", "COUGH"]).names == ("n", "cough")
     with pytest.raises(ValueError, match="no column 'rash'"):

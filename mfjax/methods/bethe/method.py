@@ -15,6 +15,7 @@ from mfjax.models.base import Model
 from mfjax.models.factors import FactorSystem
 from mfjax.models.higher_order_ising import HigherOrderIsing
 from mfjax.models.matchings import MatchingSystem
+from mfjax.models.potts import Potts
 from mfjax.models.problem import Problem
 from mfjax.models.spins import SpinSystem
 from mfjax.solve import implicit
@@ -34,12 +35,8 @@ class Bethe(Method):
     REWEIGHTED: ClassVar[bool] = False
 
     def network(self, problem: Problem) -> Any:
-        model = problem.model
-        system = (
-            model.factor_system(problem)
-            if isinstance(model, HigherOrderIsing)
-            else problem.system()
-        )
+        as_tables = isinstance(problem.model, HigherOrderIsing | Potts)
+        system = problem.model.as_tables(problem) if as_tables else problem.system()
         return NETWORKS[type(system)](system, self.REWEIGHTED)
 
     def workspace(self, model: Model) -> int:
@@ -60,7 +57,8 @@ class Bethe(Method):
         root = implicit.solve(self, stopping, problem, jax.lax.stop_gradient(start))
 
         network = self.network(problem.without_nan())
-        field, joint = network.field(root.state), network.factor_marginals(root.state)
+        field = network.field(root.state)
+        joint = problem.model.arranged(network.factor_marginals(root.state))
         mean, marginals = network.expectation(field), network.marginals(field)
         return Result.at(
             root, mean, marginals, self, factor_marginals=joint, messages=root.state.ravel()

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Key
 from mfjax.arrays import einsum, inner, matmul, stored
 from mfjax.models.factors import FactorSystem
 from mfjax.models.ising import DenseCouplings
+from mfjax.models.potts import DenseTables
 from mfjax.models.problem import Problem
 
 States = Float[Array, "chains state"]
@@ -36,6 +37,8 @@ class Chains:
         system = self.system
         if isinstance(system.couplings, DenseCouplings):
             return _sweep_in_turn(key, system, beta * system.couplings.entries, states)
+        if isinstance(system.couplings, DenseTables):
+            return _sweep_tables_in_turn(key, system, beta, states)
         colours = self.model.colours()
         force = jax.vmap(jax.grad(partial(self._energy, beta, penalty)))
 
@@ -49,6 +52,12 @@ class Chains:
         return lax.fori_loop(
             0, sweeps, lambda i, s: self.sweep(jax.random.fold_in(key, i), s), states
         )
+
+    def run_rows(self, key: Key[Array, ""], rows: Float[Array, "chains n"], sweeps: int) -> Array:
+        """Like `run`, on states in the model's coding."""
+        states = jax.vmap(self.system.state_of)(rows)
+        states = self.sweep(key, states) if sweeps == 1 else self.run(key, states, sweeps)
+        return jax.vmap(self.system.values_of)(states)
 
     def annealed(
         self, key: Key[Array, ""], count: int, steps: int
@@ -114,6 +123,25 @@ def _sweep_in_turn(
         changes = lax.fori_loop(0, width, flip, jnp.zeros_like(old))
         return lax.dynamic_update_slice_in_dim(spins, old + changes, block * width, 0)
 
-    return lax.fori_loop(0, len(w) // width, update, jnp.pad(states.T, ((0, padding), (0, 0))))[
-        :n
-    ].T
+    spins = jnp.pad(states.T, ((0, padding), (0, 0)))
+    return lax.fori_loop(0, len(w) // width, update, spins)[:n].T
+
+
+def _sweep_tables_in_turn(
+    key: Key[Array, ""], system: FactorSystem, beta: Any, states: States
+) -> States:
+    by_variable = system.couplings.by_variable
+    own = by_variable(jnp.where(system.allowed, system.h, -jnp.inf))
+    (n, q), chains = own.shape, len(states)
+    tables = system.couplings.indicators.entries.reshape(n, q, n * q)
+
+    def update(chosen: Float[Array, "n q chains"], inputs: Any) -> tuple[Array, None]:
+        variable, rows, field, mark = inputs
+        field = field[:, None] + beta * einsum("as,sc->ac", rows, chosen.reshape(-1, chains))
+        totals = jnp.cumsum(jnp.exp(field - field.max(axis=0)), axis=0)
+        state = jnp.sum(totals <= mark * totals[-1], axis=0)
+        return chosen.at[variable].set(jax.nn.one_hot(state, q, axis=0, dtype=chosen.dtype)), None
+
+    inputs = jnp.arange(n), tables, own, jax.random.uniform(key, (n, chains), states.dtype)
+    chosen, _ = lax.scan(update, jax.vmap(by_variable, out_axes=2)(states), inputs)
+    return chosen.T.reshape(chains, -1)

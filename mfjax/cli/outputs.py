@@ -1,0 +1,47 @@
+"""The files that a command writes: checked before the work, and put in place together."""
+
+import importlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any
+
+from mfjax.io.files import naming, replacing, require_writable
+
+PICTURES = (".png", ".pdf", ".svg")
+
+Writer = Callable[[IO[bytes]], Any]
+
+
+def check_outputs(inputs: list[Path | None], files: list[Path | None], plot: Path | None) -> None:
+    named = [path.resolve() for path in (*inputs, *files, plot) if path]
+    if len(set(named)) < len(named):
+        raise ValueError("One file is named twice, and would be overwritten. Choose another name.")
+    for path in filter(None, (*files, plot)):
+        with naming(path):
+            require_writable(path)
+    if plot:
+        if plot.suffix.lower() not in PICTURES:
+            raise ValueError(f"{plot}: a picture's name must end in {', '.join(PICTURES)}.")
+        importlib.import_module("mfjax.plot")
+
+
+def write_together(*outputs: tuple[Path | None, Writer]) -> None:
+    """Replace the named files only once all are written."""
+    with ExitStack() as files:
+        for path, write in outputs:
+            if path:
+                with naming(path):
+                    write(files.enter_context(replacing(path)))
+
+
+def picture(path: Path | None, panels: int, draw: Callable[..., Any]) -> tuple[Path | None, Writer]:
+    """Return the output that calls `draw(mfjax.plot, *axes)`."""
+
+    def write(file: IO[bytes]) -> None:
+        plot = importlib.import_module("mfjax.plot")
+        figure = plot.Figure(figsize=(5 * panels, 4.5), layout="constrained")
+        draw(plot, *figure.subplots(1, panels, squeeze=False)[0])
+        figure.savefig(file, format=Path(str(path)).suffix[1:].lower(), dpi=150)
+
+    return path, write

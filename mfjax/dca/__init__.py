@@ -1,0 +1,1 @@
+"""Direct coupling analysis: from a family of sequences to contacts and effects of mutations."""
