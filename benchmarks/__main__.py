@@ -4,10 +4,12 @@ import argparse
 import importlib
 import pkgutil
 import re
+import warnings
 from pathlib import Path
 
 import jax
 
+import mfjax as mf
 from benchmarks import jobs
 from benchmarks.measure import Settings
 
@@ -32,6 +34,7 @@ def main() -> None:
     if unknown := set(options.jobs) - set(JOBS):
         parser.error(f"there is no job {unknown.pop()}; choose from {', '.join(JOBS)}")
 
+    warnings.simplefilter("ignore", mf.ConvergenceWarning)  # the tables mark failures
     settings = Settings(options.quick, options.data, options.pgmax)
     for job in options.jobs or JOBS:
         rows = list(importlib.import_module(f"benchmarks.jobs.{job}").rows(settings))

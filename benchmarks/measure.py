@@ -1,8 +1,15 @@
 """What the jobs share: settings, timing and the random models."""
 
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -58,7 +65,35 @@ def grid(side: int, seed: int = 0):
     return h / 2, edges, w
 
 
-def peak_megabytes() -> float:
-    """The peak resident memory of this process, on Linux."""
-    status = Path("/proc/self/status").read_text()
+def peak_megabytes(process="self") -> float:
+    """The peak resident memory of a process, on Linux."""
+    status = Path(f"/proc/{process}/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+
+
+class Run(NamedTuple):
+    output: str
+    seconds: float
+    megabytes: float
+
+
+def process(*arguments, cache=None) -> Run:
+    """Run Python anew, with an empty cache of compiled programs unless `cache` names one."""
+    with tempfile.TemporaryDirectory() as empty:
+        settings = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache or empty)}
+        start, line = time.perf_counter(), [sys.executable, *map(str, arguments)]
+        with subprocess.Popen(line, env=settings, stdout=subprocess.PIPE, text=True) as child:
+            output, peak = [], 0.0
+            reader = threading.Thread(target=lambda: output.append(child.stdout.read()))
+            reader.start()
+            while reader.is_alive():
+                with contextlib.suppress(OSError, IndexError):  # it has just ended
+                    peak = peak_megabytes(child.pid)
+                reader.join(0.02)
+    if child.returncode not in (0, 1):
+        raise SystemExit(f"{' '.join(line)} failed with status {child.returncode}.")
+    return Run(output[0], time.perf_counter() - start, peak)
+
+
+def command(*arguments, cache=None) -> Run:
+    return process("-m", "mfjax", *arguments, cache=cache)

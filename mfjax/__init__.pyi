@@ -18,6 +18,7 @@ from .learning.inversion import invert as invert
 from .learning.likelihood import log_likelihood as log_likelihood
 from .learning.likelihood import pseudo_log_likelihood as pseudo_log_likelihood
 from .learning.training import train as train
+from .methods.adaptive_tap import AdaptiveTAP as AdaptiveTAP
 from .methods.base import Method as Method
 from .methods.base import Result as Result
 from .methods.bethe.method import Bethe as Bethe
@@ -25,6 +26,9 @@ from .methods.bethe.method import TreeReweighted as TreeReweighted
 from .methods.exact.method import Exact as Exact
 from .methods.gibbs.method import Gibbs as Gibbs
 from .methods.mean_field import MeanField as MeanField
+from .methods.mixtures.clamped import Clamped as Clamped
+from .methods.mixtures.phases import Phases as Phases
+from .methods.mixtures.restarted import Restarted as Restarted
 from .methods.plefka.method import TAP as TAP
 from .methods.plefka.method import Naive as Naive
 from .methods.plefka.method import Plefka as Plefka
@@ -36,6 +40,7 @@ from .models.matchings import Matchings as Matchings
 from .models.potts import Potts as Potts
 from .models.rbm import RBM as RBM
 from .models.sparse_ising import SparseIsing as SparseIsing
+from .reliability import estimate_error as estimate_error
 from .response import covariance as covariance
 from .response import cumulant as cumulant
 from .sampling import sample as sample

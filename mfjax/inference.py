@@ -13,6 +13,7 @@ from mfjax.arrays import or_nan
 from mfjax.jobs import Job, as_mean, map_checked, prepare, warn_of_failures
 from mfjax.methods.base import Method, Result
 from mfjax.methods.mean_field import MeanField
+from mfjax.methods.mixtures.restarted import with_restarts
 from mfjax.methods.plefka.method import Plefka
 from mfjax.methods.support import require_fit
 from mfjax.models.base import Model
@@ -22,32 +23,41 @@ from mfjax.solve.implicit import Stopping
 
 def infer(
     model: Model,
-    method: Method,
+    method: Method | None = None,
     evidence: Any = None,
     init: Any = None,
     tol: float | None = None,
     max_steps: int | None = None,
+    *,
+    restarts: int = 0,
+    anneal: bool = True,
 ) -> Result:
     """Estimate the means, marginals and ln Z of each model in a batch.
 
     Args:
         model: The distribution, or a batch of them.
-        method: The approximation, such as `TAP()`.
+        method: The approximation, such as `TAP()`. By default it is exact if that is cheap, and
+            otherwise the most accurate that the size of the batch allows.
         evidence: Observed values (..., N) in the model's coding, and NaN for the rest.
         init: Where to start: an earlier result, or means.
         tol: How closely the equation must hold: 1e-5 in float32 and 1e-10 in float64 by default.
         max_steps: When to give up: by default after 5,000 steps, or 10,000 of belief propagation.
+        restarts: How many more starts to try, for a method with several optima. See `Restarted`.
+        anneal: Whether half of the random restarts are first cooled from a high temperature.
 
     The result is differentiable in the model's parameters, to any order, without going back through
     the steps. If some members fail, `converged` marks them, and a plain call warns.
     """
-    result = _infer(method, *prepare(model, method, evidence, init, tol, max_steps))
+    method, job, stopping = prepare(model, method, evidence, init, tol, max_steps)
+    if restarts != 0:
+        method = with_restarts(method, model, restarts, anneal)
+    result = solve_job(method, job, stopping)
     warn_of_failures(result.converged, method, result)
     return result
 
 
 @partial(jax.jit, static_argnums=(0, 2))
-def _infer(method: Method, job: Job, stopping: Stopping) -> Result:
+def solve_job(method: Method, job: Job, stopping: Stopping) -> Result:
     def member(job: Job) -> Result:
         result = method.solve(*job, stopping)
         posed = job.problem.evidence_is_valid()

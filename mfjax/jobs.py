@@ -14,7 +14,8 @@ from jaxtyping import Array, Bool, Float
 from mfjax.arrays import first_true, is_traced
 from mfjax.errors import ConvergenceWarning
 from mfjax.methods.base import Method, Result, Start
-from mfjax.methods.support import require_fit
+from mfjax.methods.default import default_method
+from mfjax.methods.support import require_kinds
 from mfjax.models.base import Model
 from mfjax.models.problem import Problem, as_evidence
 from mfjax.solve.batch import batch_shape, map_members
@@ -46,6 +47,18 @@ class Job(NamedTuple):
         return Job(self.problem.ranks, self.init and self.init.ranks)
 
 
+def batch_count(tree: Any, ranks: Any) -> int:
+    try:
+        return math.prod(batch_shape(tree, ranks))
+    except ValueError:
+        shapes = jax.tree.map(lambda leaf, rank: leaf.shape[: leaf.ndim - rank], tree, ranks)
+        found = {s for s in jax.tree.leaves(shapes, lambda s: type(s) is tuple) if s}
+        raise ValueError(
+            f"The batch axes of the model and the other arguments do not broadcast: {found}. "
+            "Give each leading axis one length, or length 1 to share along it."
+        ) from None
+
+
 def map_checked(
     function: Callable[[Any], Any],
     tree: Any,
@@ -55,15 +68,7 @@ def map_checked(
     survey: Callable[[Any], tuple[Any, Any]] | None = None,
 ) -> Any:
     """Map over the members, on each device. `survey` may first add to a device's whole share."""
-    try:
-        count = math.prod(batch_shape(tree, ranks))
-    except ValueError:
-        shapes = jax.tree.map(lambda leaf, rank: leaf.shape[: leaf.ndim - rank], tree, ranks)
-        found = {s for s in jax.tree.leaves(shapes, lambda s: type(s) is tuple) if s}
-        raise ValueError(
-            f"The batch axes of the model and the other arguments do not broadcast: {found}. "
-            "Give each leading axis one length, or length 1 to share along it."
-        ) from None
+    count = batch_count(tree, ranks)
     require_memory(
         2 * count * answer_bytes + workspace,
         f"This job, on a batch of {count:,},",
@@ -77,22 +82,33 @@ def map_checked(
 
 
 def prepare(
-    model: Model, method: Method, evidence: Any, init: Any, tol: float | None, max_steps: int | None
-) -> tuple[Job, Stopping]:
-    if not (isinstance(model, Model) and isinstance(method, Method)):
-        require_fit(model, method)  # otherwise it runs once, when the call is traced
+    model: Model,
+    method: Method | None,
+    evidence: Any,
+    init: Any = None,
+    tol: float | None = None,
+    max_steps: int | None = None,
+    solves: float = 1,
+) -> tuple[Method, Job, Stopping]:
+    """Check a request that takes about `solves` of each member. The pair is checked when traced."""
+    require_kinds(model, method)
+    evidence = as_evidence(model, evidence)
+    if method is None:
+        members = batch_count(Problem(model, evidence), Problem(model, evidence).ranks)
+        method = default_method(model, evidence, solves * members)
     if tol is not None and (is_traced(tol) or not tol >= 0):
         raise ValueError(f"tol must be a plain number from 0 up, such as 1e-5, not {tol}.")
-    max_steps = method.MAX_STEPS if max_steps is None else max_steps
+    max_steps = method.core.MAX_STEPS if max_steps is None else max_steps
     if not isinstance(max_steps, numbers.Integral) or max_steps < 0:
         raise ValueError(f"max_steps must be a plain whole number from 0 up, not {max_steps}.")
     tol = default_tol(model.dtype) if tol is None else float(tol)
-    problem = Problem(model, as_evidence(model, evidence), model.plan(method.PASSES_MESSAGES))
-    return Job(problem, _as_start(model, method, init)), Stopping(tol, min(int(max_steps), 2**30))
+    problem = Problem(model, evidence, model.plan(method.core.PASSES_MESSAGES))
+    job = Job(problem, _as_start(model, method, init))
+    return method.adapted(model, problem.evidence), job, Stopping(tol, min(int(max_steps), 2**30))
 
 
 def default_stopping(model: Model, method: Method) -> Stopping:
-    return Stopping(default_tol(model.dtype), method.MAX_STEPS)
+    return Stopping(default_tol(model.dtype), method.core.MAX_STEPS)
 
 
 def solve_whole(

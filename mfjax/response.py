@@ -15,20 +15,21 @@ from mfjax.arrays import or_nan
 from mfjax.errors import TooLargeError
 from mfjax.jobs import Job, prepare, warn_of_failures
 from mfjax.methods.base import Method, no_tilt
-from mfjax.methods.support import require_fit
+from mfjax.methods.support import require_fit, require_kinds
 from mfjax.models.base import Model
 from mfjax.models.structure import as_indices
 from mfjax.solve.batch import jacobian, map_in_pieces
 from mfjax.solve.implicit import Stopping
 
 HIGHEST_CUMULANT = 6  # each order doubles the program
+DIRECTIONS_A_SOLVE = 16  # as the default method counts them: correlations may take longer
 
 Answer = tuple[Float[Array, "..."], Bool[Array, "..."]]  # with `converged`
 
 
 def covariance(
     model: Model,
-    method: Method,
+    method: Method | None = None,
     evidence: Any = None,
     init: Any = None,
     tol: float | None = None,
@@ -42,15 +43,12 @@ def covariance(
     picks M entries instead, and no N × N matrix is formed. Members that fail are NaN.
     The other arguments are those of `infer`.
     """
-    request = prepare(model, method, evidence, init, tol, max_steps)
-    values, converged = _cumulant(method, 2, *request, _plan_picks(model, indices, 2))
-    warn_of_failures(converged, method)
-    return values
+    return _correlations(model, method, 2, indices, evidence, init, tol, max_steps)
 
 
 def cumulant(
     model: Model,
-    method: Method,
+    method: Method | None,
     order: int,
     evidence: Any = None,
     init: Any = None,
@@ -71,8 +69,18 @@ def cumulant(
             f"A cumulant of order {order} takes {2 ** (order - 1) - 1} nested solves, too many to "
             f"compile. Use an order up to {HIGHEST_CUMULANT}."
         )
-    request = prepare(model, method, evidence, init, tol, max_steps)
-    values, converged = _cumulant(method, order, *request, _plan_picks(model, indices, order))
+    return _correlations(model, method, order, indices, evidence, init, tol, max_steps)
+
+
+def _correlations(
+    model: Model, method: Method | None, order: int, indices: Any, *request: Any
+) -> Array:
+    require_kinds(model, method)
+    picks, size = _plan_picks(model, indices, order), math.prod(model.statistic_shape)
+    directions = size ** (order - 1) if picks is None else len(picks.directions)
+    solves = max(1, directions / DIRECTIONS_A_SOLVE)
+    method, job, stopping = prepare(model, method, *request, solves=solves)  # type: ignore[misc]
+    values, converged = _cumulant(method, order, job, stopping, picks)
     warn_of_failures(converged, method)
     return values
 

@@ -21,15 +21,31 @@ ModelFile = Annotated[
 Evidence = Annotated[Path | None, typer.Option(metavar="FILE", help="A UAI evidence file.")]
 Tol = Annotated[float | None, typer.Option(help="How closely the equation must hold.")]
 MaxSteps = Annotated[int | None, typer.Option(help="When to give up.")]
+Plot = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Draw the result, as .png, .pdf or .svg.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
 
-@app.command(epilog="Example: mfjax infer examples/triangle.uai --method tap")
+@app.command(epilog="Example: mfjax infer examples/triangle.uai")
 def infer(
     model: ModelFile,
     method: Annotated[
-        str, typer.Option("--method", "-m", help="naive, tap, plefkaN, bethe, trw, exact or gibbs.")
-    ],
+        str | None,
+        typer.Option(
+            "--method",
+            "-m",
+            help="naive, tap, plefkaN, adaptive-tap, bethe, trw, exact or gibbs. "
+            "By default, exact if that is cheap, and else the best approximation.",
+        ),
+    ] = None,
+    clamp: Annotated[
+        int, typer.Option(metavar="K", help="Sum exactly over the K most central variables.")
+    ] = 0,
+    restarts: Annotated[int, typer.Option(help="Try this many more starts.")] = 0,
+    estimate: Annotated[
+        bool, typer.Option(help="Estimate the error, which can take longer than the answer.")
+    ] = True,
     evidence: Evidence = None,
     tol: Tol = None,
     max_steps: MaxSteps = None,
@@ -40,12 +56,14 @@ def infer(
     mar: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the marginals in the UAI format.")
     ] = None,
+    plot: Plot = None,
 ) -> None:
-    """Estimate the marginals and ln Z of a model."""
+    """Estimate the marginals and ln Z of a model, or of a batch."""
     with session():
-        from mfjax.cli.inference import run
+        from mfjax.cli.inference import Outputs, Request, run
 
-        status = run(model, method, evidence, tol, max_steps, json, pr, mar)
+        request = Request(method, clamp, restarts, tol, max_steps, estimate)
+        status = run(model, evidence, request, Outputs(json, pr, mar, plot))
     raise typer.Exit(status)
 
 
@@ -93,13 +111,14 @@ def fit(
     ] = None,
     seed: Annotated[int, typer.Option(help="For the folds and the chains.")] = 0,
     json: Json = False,
+    plot: Plot = None,
 ) -> None:
     """Fit an Ising model to a binary table, or a Potts model to categories."""
     with session():
         from mfjax.cli.fitting import run
 
         options = {"penalty": penalty, "l1": l1, "stage": stage, "seed": seed}
-        status = run(data, output, columns or [], drop or [], categorical, json, **options)
+        status = run(data, output, columns or [], drop or [], categorical, json, plot, **options)
     raise typer.Exit(status)
 
 

@@ -11,16 +11,21 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from mfjax.cli.inference import contradiction, plain, read_problem, require_distinct
-from mfjax.cli.session import DONE, NOT_CONVERGED, complain
+from mfjax.cli.inference import contradiction, plain, read_problemfrom mfjax.cli.session import DONE, NOT_CONVERGED, complain
 from mfjax.errors import TooLargeError
 from mfjax.inference import infer
 from mfjax.io.files import replacing
 from mfjax.methods.base import Result
 from mfjax.methods.support import fitting_methods
 from mfjax.models.base import Model
+from mfjax.cli.outputs import check_outputs, picture, write_together
+from mfjax.jobs import prepare
+from mfjax.methods.adaptive_tap import AdaptiveTAP
+from mfjax.progress import progress_bar
+from mfjax.reliability import errors_of, marginal_error
 
-REPEAT_BELOW = 30  # seconds: a quicker run is repeated, to time it without its compilation
+MOST_INVERTED = 500  # spins, past which adaptive TAP would hold up the table
+REPEAT_BELOW = 5  # seconds: a quicker run is repeated, to time it without its compilation
 
 
 def run(
@@ -29,21 +34,23 @@ def run(
     tol: float | None,
     max_steps: int | None,
     as_json: bool,
-    picture: Path | None,
+    plot: Path | None,
 ) -> int:
     model, evidence = read_problem(path, evidence_path)
     if model.batch_shape or (evidence is not None and evidence.ndim > 1):
         raise ValueError(
             "compare takes one model and one sample of evidence. Use infer on a batch."
         )
-    if picture:
-        require_distinct(path, evidence_path, picture)
-        from mfjax.plot import comparison_figure
+    check_outputs([path, evidence_path], [], plot)
 
+    default = prepare(model, None, evidence)[0]
+    methods = {method.name: method for method in (*fitting_methods(model, evidence), default)}
+    if model.size > MOST_INVERTED:
+        methods.pop(AdaptiveTAP().name, None)
     results, seconds = {}, {}
-    for method in fitting_methods(model):
+    for method in methods.values():
         try:
-            with Console(stderr=True).status(method.name):
+            with progress_bar(method.name, None, True):
                 timed = _timed(lambda m=method: infer(model, m, evidence, None, tol, max_steps))
         except TooLargeError as error:
             complain(f"{method.name} is left out. {error}")
@@ -52,14 +59,18 @@ def run(
         if results[method.name].contradiction:
             raise contradiction(path, evidence_path)
 
+    found = list(results.values())
     rows = [
-        _row(result, seconds[name], results.get("exact"), model) for name, result in results.items()
+        _row(result, seconds[result.method.name], error, results.get("exact"), model)
+        for result, error in zip(found, errors_of(found, model, evidence))
     ]
-    if picture:
-        with replacing(picture) as file:
-            comparison_figure(list(results.values())).savefig(
-                file, format=picture.suffix[1:] or "png"
-            )
+    reference = results.get("exact") or results.get(default.name) or found[-1]
+
+    def draw(plot: Any, left: Any, right: Any) -> None:
+        plot.log_z_by_method(left, found)
+        plot.against(right, [result for result in found if result is not reference], reference)
+
+    write_together(picture(plot, 2, draw))
     if as_json:
         print(json.dumps({"methods": rows, "log_z_interval": _interval(results)}))
     else:
@@ -77,19 +88,19 @@ def _timed(solve: Any) -> tuple[Result, float]:
     return result, seconds
 
 
-def _row(result: Result, seconds: float, exact: Result | None, model: Model) -> dict[str, Any]:
+def _row(result: Result, seconds: float, error: Any, exact: Result | None, model: Model) -> dict[str, Any]:
     row = {
         "method": result.method.name,
         "converged": bool(result.converged),
         "log_z": plain(result.log_z),
         "steps": int(result.steps),
         "seconds": seconds,
+        "estimated_error": plain(error),
     }
     if exact is not None:
-        errors = np.abs(result.marginals - exact.marginals).sum(axis=1) / model.state_counts
         row |= {
             "log_z_error": plain(result.log_z - exact.log_z),
-            "marginal_error": plain(errors.mean()),
+            "marginal_error": plain(marginal_error(result.marginals, exact.marginals, model.state_counts)),
         }
     return row
 
@@ -111,7 +122,9 @@ def _print_table(model: Model, rows: list[dict[str, Any]], interval: list[float]
         "log_z_error": ("ln Z error", "{:+.1e}".format),
         "marginal_error": ("marginal error", "{:.1e}".format),
     }
-    shown = [key for key in columns if rows and key in rows[0]]
+    if "marginal_error" not in rows[0]:
+        columns["estimated_error"] = ("estimated error", "{:.1e}".format)
+    shown = [key for key in columns if key in rows[0]]
     table = Table("method", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for key in shown:
         table.add_column(columns[key][0], justify="right", overflow="fold")

@@ -1,14 +1,15 @@
 """`mfjax fit`."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mfjax.cli.outputs import check_outputs
+from mfjax.cli.outputs import check_outputs, picture, write_together
 from mfjax.cli.session import DONE, NOT_CONVERGED, complain, inert
-from mfjax.io import format_of, save
+from mfjax.io import format_of
 from mfjax.io.files import naming
 from mfjax.io.table import load_table
 from mfjax.learning.fitting import Fit, fit
@@ -23,16 +24,20 @@ def run(
     drop: list[str],
     categorical: bool | None,
     as_json: bool,
+    plot: Path | None,
     **options: Any,
 ) -> int:
-    check_outputs([path], [output], None)
-    format_of(output)
+    check_outputs([path], [output], plot)
+    write = format_of(output).write
     table = load_table(path, _split(columns), _split(drop), categorical)
     labels = table.names or tuple(str(number + 1) for number in range(table.values.shape[1]))
     with naming(path):
         found = fit(table._replace(names=labels), **options)
     if found.converged:
-        save(found.model.replace(names=table.names), output)
+        write_together(
+            (output, partial(write, found.model.replace(names=table.names))),
+            picture(plot, 1, lambda plot, axes: plot.couplings(axes, found.model)),
+        )
 
     report = _report(found, labels)
     print(json.dumps(report) if as_json else _as_text(report))

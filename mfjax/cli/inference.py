@@ -1,63 +1,98 @@
 """`mfjax infer`."""
 
+import dataclasses
 import json
 import math
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
+from mfjax.cli.outputs import check_outputs, picture, write_together
 from mfjax.cli.session import DONE, NOT_CONVERGED, complain, inert
 from mfjax.inference import infer
 from mfjax.io import load
-from mfjax.io.files import replacing
 from mfjax.io.uai_queries import format_mar, format_pr, load_evidence
-from mfjax.methods.base import Result
+from mfjax.jobs import prepare
+from mfjax.methods.base import Method, Result
+from mfjax.methods.mixtures.clamped import Clamped
+from mfjax.methods.mixtures.restarted import with_restarts
 from mfjax.methods.support import method_named
 from mfjax.models.base import Model
+from mfjax.models.problem import Problem
+from mfjax.progress import progress_bar
+from mfjax.reliability import errors_of
+from mfjax.solve.streaming import stream
+
+PIECE_ENTRIES = 2**22  # of a batch's own parameters and answers, between reports of progress
 
 
-def run(
-    path: Path,
-    method_name: str,
-    evidence_path: Path | None,
-    tol: float | None,
-    max_steps: int | None,
-    as_json: bool,
-    pr: Path | None,
-    mar: Path | None,
-) -> int:
-    method = method_named(method_name)
+class Request(NamedTuple):
+    method: str | None
+    clamp: int
+    restarts: int
+    tol: float | None
+    max_steps: int | None
+    estimate: bool
+
+
+class Outputs(NamedTuple):
+    as_json: bool
+    pr: Path | None
+    mar: Path | None
+    plot: Path | None
+
+
+def run(path: Path, evidence_path: Path | None, request: Request, outputs: Outputs) -> int:
+    named = None if request.method is None else method_named(request.method)
+    check_outputs([path, evidence_path], [outputs.pr, outputs.mar], outputs.plot)
     model, evidence = read_problem(path, evidence_path)
-    require_distinct(path, evidence_path, pr, mar)
-    result = jax.device_get(infer(model, method, evidence, tol=tol, max_steps=max_steps))
+    result, error = _solve(model, evidence, named, request)
     if result.contradiction.all() and result.log_z.size:
         raise contradiction(path, evidence_path)
     if result.converged.all():
-        with ExitStack() as files:
-            if pr:
-                files.enter_context(replacing(pr)).write(format_pr(result).encode())
-            if mar:
-                files.enter_context(replacing(mar)).write(format_mar(result, model).encode())
+        write_together(
+            (outputs.pr, lambda file: file.write(format_pr(result).encode())),
+            (outputs.mar, lambda file: file.write(format_mar(result, model).encode())),
+            picture(outputs.plot, 1, lambda plot, axes: plot.marginals(axes, result)),
+        )
 
-    print(json.dumps(_as_object(result, model)) if as_json else _as_text(result, model))
+    answer = result, error, model
+    print(json.dumps(_as_object(*answer)) if outputs.as_json else _as_text(*answer))
     if result.converged.all():
         return DONE
-    complain(_failure(result) + (" No answer file was written." if pr or mar else ""))
+    complain(_failure(result) + (" No answer file was written." if any(outputs[1:]) else ""))
     return NOT_CONVERGED
+
+
+def _solve(
+    model: Model, evidence: Any, named: Method | None, request: Request
+) -> tuple[Result, Any]:
+    default = prepare(model, None, evidence)[0] if named is None or request.estimate else None
+    method: Any = named or default
+    if request.clamp != 0:
+        method = Clamped(method.method if isinstance(method, Clamped) else method, request.clamp)
+    method = with_restarts(method, model, request.restarts, anneal=True)
+
+    def solve(model: Model, evidence: Any) -> tuple[Result, Any]:
+        result = infer(model, method, evidence, tol=request.tol, max_steps=request.max_steps)
+        error = errors_of([result], model, evidence, default)[0] if request.estimate else None
+        return dataclasses.replace(result, factor_marginals=None, messages=None), error
+
+    member_bytes = model.member_bytes + 8 * int(model.state_counts.sum())
+    with progress_bar(method.name, 1, True) as advance:
+        return stream(
+            solve,
+            (model, evidence),
+            Problem(model, evidence).ranks[:2],
+            8 * PIECE_ENTRIES // member_bytes,
+            advance,
+        )
 
 
 def read_problem(path: Path, evidence_path: Path | None) -> tuple[Model, np.ndarray | None]:
     model = load(path)
     return model, None if evidence_path is None else load_evidence(evidence_path, model)
-
-
-def require_distinct(*paths: Path | None) -> None:
-    named = [path.resolve() for path in paths if path]
-    if len(set(named)) < len(named):
-        raise ValueError("One file is named twice, and would be overwritten. Choose another name.")
 
 
 def contradiction(path: Path, evidence_path: Path | None) -> ValueError:
@@ -78,7 +113,7 @@ def plain(values: Any) -> Any:
     return np.where(np.isfinite(values), values, np.array(None)).tolist()
 
 
-def _as_object(result: Result, model: Model) -> dict[str, Any]:
+def _as_object(result: Result, error: Any, model: Model) -> dict[str, Any]:
     def trimmed(rows: list, depth: int) -> list:
         if depth:
             return [trimmed(member, depth - 1) for member in rows]
@@ -91,11 +126,12 @@ def _as_object(result: Result, model: Model) -> dict[str, Any]:
         "log_z": plain(result.log_z),
         "steps": result.steps.tolist(),
         "residual": plain(result.residual),
+        "estimated_error": None if error is None else plain(error),
         "marginals": trimmed(plain(result.marginals), result.log_z.ndim),
     }
 
 
-def _as_text(result: Result, model: Model) -> str:
+def _as_text(result: Result, error: Any, model: Model) -> str:
     lines = [f"model      {model!r}", f"method     {result.method.name}"]
     names = getattr(model, "names", None)
     for index in np.ndindex(result.log_z.shape):
@@ -107,6 +143,8 @@ def _as_text(result: Result, model: Model) -> str:
             f"ln Z       {result.log_z[index]:.10g}",
         ]
         if math.isfinite(result.log_z[index]):
+            if error is not None:
+                lines.append(f"error      {error[index]:.2g}, estimated for the mean marginal")
             lines += ["", "variable   probability of each state"]
             for variable, row in enumerate(result.marginals[index].tolist()):
                 states = row[: model.state_counts[variable]]

@@ -17,9 +17,9 @@ from mfjax.errors import TooLargeError
 from mfjax.io.alignment import GAP, Alignment, load_alignment
 from mfjax.learning.data import distinct_rows
 from mfjax.learning.frequencies import mean_field_potts, require_room
-from mfjax.learning.progress import progress_bar
 from mfjax.models.potts import Potts
 from mfjax.models.problem import as_evidence
+from mfjax.progress import progress_bar
 
 SCORES = ("frobenius", "di")
 PSEUDOCOUNT = 0.8  # Baldassi et al. (2014), for the Frobenius norm

@@ -18,12 +18,12 @@ from mfjax.learning.coordinates import Moments, Pairwise
 from mfjax.learning.data import Table, as_table, as_weights
 from mfjax.learning.frequencies import mean_field_potts, require_room
 from mfjax.learning.inversion import invert
-from mfjax.learning.progress import progress_bar
 from mfjax.learning.statistics import layout_of
 from mfjax.methods.exact.method import Exact
 from mfjax.methods.plefka.method import Naive
 from mfjax.models.ising import Ising
 from mfjax.models.potts import Potts
+from mfjax.progress import progress_bar
 
 STAGES = ("exact", "mean-field", "pseudolikelihood", "moments")
 MOST_EXACT, MOST_COLUMNS = 20, 10_000

@@ -1,5 +1,6 @@
 """How likely data is under a model."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -10,9 +11,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from mfjax.arrays import first_true, is_traced, or_nan
-from mfjax.jobs import map_checked, solve_whole, warn_of_failures
+from mfjax.jobs import batch_count, map_checked, solve_whole, warn_of_failures
 from mfjax.methods.base import Method
-from mfjax.methods.support import require_fit
+from mfjax.methods.default import default_method
+from mfjax.methods.support import require_fit, require_kinds
 from mfjax.models.base import Model
 from mfjax.models.matchings import Matchings
 from mfjax.models.problem import Problem, as_evidence, is_allowed
@@ -22,15 +24,22 @@ from mfjax.solve.loop import anywhere
 Rows = Float[Array, "rows n"]
 
 
-def log_likelihood(model: Model, data: Any, method: Method) -> Float[Array, "*batch rows"]:
+def log_likelihood(
+    model: Model, data: Any, method: Method | None = None
+) -> Float[Array, "*batch rows"]:
     """Return ln p of each row of `data` (..., rows, N), with ln Z from `method`.
 
     NaN marks a value that is missing, or a hidden variable: it is summed over, by `method` too.
     Rows on which inference fails give NaN.
     """
-    require_fit(model, method)
+    require_kinds(model, method)
     data = as_data(model, data)
-    values, converged = _log_likelihood(method, has_gaps(model, data), model, data)
+    gaps = has_gaps(model, data)
+    if method is None:
+        solves = batch_count((model, data), (model.ranks, 2)) * data.shape[-2] if gaps else 0
+        method = default_method(model, None, max(solves, math.prod(model.batch_shape)))
+    require_fit(model, method)
+    values, converged = _log_likelihood(method, gaps, model, data)
     warn_of_failures(converged, method)
     return values
 

@@ -19,11 +19,11 @@ from mfjax.jobs import map_checked
 from mfjax.learning.data import as_weights
 from mfjax.learning.likelihood import as_data, has_gaps
 from mfjax.learning.objectives import Objective, choose_objective
-from mfjax.learning.progress import progress_bar
 from mfjax.methods.base import Method
 from mfjax.methods.support import require_fit
 from mfjax.models.base import Model
 from mfjax.models.rbm import RBM
+from mfjax.progress import progress_bar
 from mfjax.solve.batch import batch_shape
 
 ROUND = 50  # steps between looks at the held-out rows and the progress bar

@@ -94,8 +94,21 @@ class Method:
         """The name on the command line."""
         return type(self).__name__.lower()
 
+    @property
+    def core(self) -> "Method":
+        """The method that does the solving: this one, unless it runs another."""
+        return self
+
     def solve(self, problem: Problem, init: "Start | None", stopping: Stopping) -> Result:
         raise NotImplementedError
+
+    def doubt(self, problem: Problem, marginals: Float[Array, "n k"]) -> Float[Array, ""]:
+        """Return over 1 for a solution that lies where the approximation has broken down."""
+        return jnp.zeros_like(marginals, shape=())
+
+    def adapted(self, model: Model, evidence: Any) -> "Method":
+        """Return this method as planned for the evidence of a whole batch, if that is known."""
+        return self
 
     def check(self, model: Model) -> None:
         """Raise if `model` is of the right kind but out of reach."""

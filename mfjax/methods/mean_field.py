@@ -1,6 +1,5 @@
 """Methods whose state is the means. Each is a free energy, and the rest is derived here."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,7 @@ from mfjax.models.factor_graph import FactorGraph
 from mfjax.models.problem import Problem
 from mfjax.solve import implicit
 from mfjax.solve.batch import matrix_of
-from mfjax.solve.descent import Landscape, Point, descend
+from mfjax.solve.descent import Evaluate, Landscape, Point, descend
 from mfjax.solve.implicit import Root, Stopping, Vector
 from mfjax.solve.linear import Linear, conjugate_gradients
 from mfjax.solve.matrices import inverse
@@ -39,12 +38,17 @@ class MeanField(Method):
         """Return the field that the couplings exert."""
         return jax.grad(partial(self.interaction, system))(mean)
 
-    def evaluate(self, system: Any, field: Vector) -> Point:
+    def hinted_interaction(self, system: Any, mean: Vector, hint: Any) -> tuple[Array, Any]:
+        """Like `interaction`, for one that can reuse its work from a point nearby."""
+        return self.interaction(system, mean), None
+
+    def evaluate(self, system: Any, field: Vector, hint: Any) -> Point:
         field = system.normalised(field)
         mean = system.mean(field)
-        interaction, force = jax.value_and_grad(partial(self.interaction, system))(mean)
+        with_force = jax.value_and_grad(self.hinted_interaction, 1, has_aux=True)
+        (interaction, hint), force = with_force(system, mean, hint)
         value = system.uncoupled_log_z(field, mean) + interaction
-        return Point(field, mean, system.normalised(system.h + force) - field, value)
+        return Point(field, mean, system.normalised(system.h + force) - field, value, hint)
 
     def root(
         self, problem: Problem, init: Start | None, stopping: Stopping
@@ -104,7 +108,7 @@ class MeanField(Method):
     # The equation, as the implicit rule sees it.
 
     def find_root(self, problem: Problem, start: Vector, stopping: Stopping) -> Root:
-        def landscape(problem: Problem) -> Callable[[Vector], Point]:
+        def landscape(problem: Problem) -> Evaluate:
             return partial(self.evaluate, problem.system())
 
         root = self.minimise(landscape, problem, start, stopping)

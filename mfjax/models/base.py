@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -71,6 +71,12 @@ class Model:
     @property
     def batch_shape(self) -> tuple[int, ...]:
         return batch_shape(self, self.ranks)
+
+    @property
+    def outline(self) -> "Outline":
+        leaves, structure = jax.tree.flatten(self)
+        pairs = zip(leaves, jax.tree.leaves(self.ranks))
+        return Outline(structure, tuple(leaf.shape[leaf.ndim - rank :] for leaf, rank in pairs))
 
     @property
     def dtype(self) -> np.dtype:
@@ -162,6 +168,11 @@ class Model:
         """The most variables that interact at once."""
         return 2
 
+    @property
+    def is_forest(self) -> bool:
+        """Whether the structure shows that there is no loop."""
+        return getattr(self._structure, "is_forest", False)
+
     def plan(self, for_messages: bool) -> Any:
         """Return index arrays to pass as arguments: as constants they are copied many times."""
         return None
@@ -182,6 +193,16 @@ class Model:
 
     def _describe(self) -> str:
         return f"{self.size:,} variables"
+
+
+class Outline(NamedTuple):
+    """A model's kind, structure and shapes, without its batch axes: what plans are cached by."""
+
+    structure: Any
+    shapes: tuple[tuple[int, ...], ...]
+
+    def model(self) -> Any:
+        return self.structure.unflatten(jax.ShapeDtypeStruct(s, np.float32) for s in self.shapes)
 
 
 def derived(getter: Callable[[Any], Any]) -> Any:

@@ -93,6 +93,9 @@ class DenseCouplings(PairCouplings):
     def by_pair(self, entries: Float[Array, "n n"]) -> Float[Array, "n n"]:
         return entries
 
+    def dense(self) -> Self:
+        return self
+
     def tree_chances(self) -> float:
         return min(1.0, 2 / len(self.entries))
 

@@ -75,13 +75,18 @@ class Wiring(Structure):
         return np.concatenate(values, dtype=np.int32)
 
     @cached_property
-    def groups(self) -> list[Group]:
-        """All the groups, with the constants and the one-variable factors first."""
+    def state_places(self) -> tuple[Int[np.ndarray, " n"], Int[np.ndarray, " n"]]:
+        """Where each variable's first state lies, and how far apart its states are."""
         first, stride = np.zeros((2, self.size), np.int32)
         for block in self.blocks:
             first[block.variables] = block.place.start + np.arange(len(block.variables))
             stride[block.variables] = len(block.variables)
+        return first, stride
 
+    @cached_property
+    def groups(self) -> list[Group]:
+        """All the groups, with the constants and the one-variable factors first."""
+        first, stride = self.state_places
         sources: dict[tuple[int, ...], list] = {}
         for stack, scopes in enumerate(self.stacks):
             if len(scopes):

@@ -19,6 +19,20 @@ def batch_shape(tree: PyTree[Array], ranks: PyTree[int]) -> tuple[int, ...]:
     return np.broadcast_shapes(*(leaf.shape[: leaf.ndim - rank] for leaf, rank in pairs))
 
 
+def owns_first_axis(tree: PyTree[Array], ranks: PyTree[int]) -> PyTree[bool]:
+    """Mark the leaves that are not shared along the first batch axis."""
+    shape = batch_shape(tree, ranks)
+    return jax.tree.map(
+        lambda leaf, rank: 0 < leaf.ndim - rank == len(shape) and len(leaf) == shape[0], tree, ranks
+    )
+
+
+def piece_starts(count: int, pieces: int) -> tuple[np.ndarray, int]:
+    """The last piece overlaps its neighbour: a shorter one would be compiled separately."""
+    width = math.ceil(count / pieces)
+    return np.minimum(np.arange(0, count, width), count - width), width
+
+
 def map_members(
     function: Callable[[Any], Any], tree: PyTree[Array], ranks: PyTree[int], workspace: int
 ) -> Any:
@@ -58,9 +72,7 @@ def map_in_pieces(function: Callable[[Any], Any], items: PyTree[Array], workspac
     pieces = min(count, math.ceil(count * workspace / piece_bytes()))
     if pieces <= 1:
         return jax.vmap(function)(items)
-    width = math.ceil(count / pieces)
-    # The last piece overlaps its neighbour: a shorter one would be compiled separately.
-    starts = np.minimum(np.arange(0, count, width), count - width)
+    starts, width = piece_starts(count, pieces)
 
     @jax.checkpoint
     def piece(start: Array) -> Any:

@@ -24,6 +24,7 @@ class Point(NamedTuple):
     mean: Vector
     direction: Vector  # update(field) - field
     log_z: Scalar  # minus the free energy
+    hint: Any = None  # what makes the next evaluation cheaper
 
     @property
     def residual(self) -> Scalar:
@@ -35,7 +36,7 @@ class Point(NamedTuple):
         return 8 * jnp.finfo(self.log_z.dtype).eps * (jnp.abs(self.log_z) + self.field.size)
 
 
-Evaluate = Callable[[Vector], Point]
+Evaluate = Callable[[Vector, Any], Point]
 Landscape = Callable[[Any], Evaluate]
 
 
@@ -44,6 +45,7 @@ class _Descent(NamedTuple):
     mean: Vector
     direction: Vector
     log_z: Scalar
+    hint: Any
     residual: Scalar
     recent: Float[Array, " memory"]
     rate: Scalar
@@ -53,18 +55,22 @@ class _Descent(NamedTuple):
         return self.field
 
 
-def descend(landscape: Landscape, problem: Any, start: Vector, stopping: Stopping) -> Root:
+def descend(
+    landscape: Landscape, problem: Any, start: Vector, stopping: Stopping, hint: Any = None
+) -> Root:
     """Step along the fixed-point direction at the Barzilai-Borwein rate.
 
     A step is kept if the free energy is no higher than it recently was.
     """
     zero, high = jnp.zeros_like(start), jnp.asarray(jnp.inf, start.dtype)
-    walk = _Descent(start, zero, zero, -high, high, jnp.full(MEMORY, high), jnp.ones_like(high))
+    walk = _Descent(
+        start, zero, zero, -high, hint, high, jnp.full(MEMORY, high), jnp.ones_like(high)
+    )
     return search(lambda problem: partial(_descend, landscape(problem)), problem, walk, stopping)
 
 
 def _descend(evaluate: Evaluate, old: _Descent, turn: Turn) -> _Descent:
-    new = evaluate(old.field + old.rate * old.direction + turn.nudge(old.field))
+    new = evaluate(old.field + old.rate * old.direction + turn.nudge(old.field), old.hint)
     accept = turn.first | turn.nudge_now | (new.log_z >= jnp.min(old.recent) - new.rounding)
     moved = new.mean - old.mean
     rate = inner(moved, new.field - old.field) / inner(moved, old.direction - new.direction)
@@ -93,9 +99,8 @@ def sweep(
     def step(evaluate: Evaluate, old: _Sweeps, turn: Turn) -> _Sweeps:
         def update(colour: Array, point: Point) -> Point:
             change = jnp.where(colours == colour, point.direction, 0)
-            return evaluate(
-                point.field + change + jnp.where(colour == 0, turn.nudge(point.field), 0)
-            )
+            change += jnp.where(colour == 0, turn.nudge(point.field), 0)
+            return evaluate(point.field + change, None)
 
         point = Point(old.field, old.field, old.direction, old.log_z)
         count = jnp.where(turn.first, 1, colours.max() + 1)

@@ -8,7 +8,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
-from mfjax.solve.batch import batch_shape
+from mfjax.solve.batch import batch_shape, owns_first_axis
 
 
 def on_each_device(function: Callable[[Any], Any], tree: PyTree[Array], ranks: PyTree[int]) -> Any:
@@ -18,12 +18,7 @@ def on_each_device(function: Callable[[Any], Any], tree: PyTree[Array], ranks: P
     if mesh is None or mesh.manual_axes:
         return function(tree)
 
-    shape = batch_shape(tree, ranks)
-
-    def has_first_axis(leaf: Array, rank: int) -> bool:
-        return bool(shape) and leaf.ndim - rank == len(shape) and len(leaf) == shape[0]
-
-    owners = jax.tree.map(has_first_axis, tree, ranks)
+    shape, owners = batch_shape(tree, ranks), owns_first_axis(tree, ranks)
     # An explicit mesh shows how the batch is split. On another it is spread as far as it divides.
     shown = [s.spec[0] for s, owns in zip(shardings, jax.tree.leaves(owners)) if owns]
     axes = next(filter(None, shown), ())

@@ -85,8 +85,8 @@ def test_samples_of_a_large_fit_look_like_the_data():
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ([[0, 1], [1, 2]], "2 in row 1 of column 1"),
-        ([[0, 1], [-1, 1], [-1, 0], [1, 1]], "0 in row 0 of column 0"),
+        ([[0, 1], [1, 2]], "row 1 of column 1 holds 2"),
+        ([[0, 1], [-1, 1], [-1, 0], [1, 1]], "row 0 of column 0 holds 0"),
         ([[0, 1], [1]], "one length"),
         ([[0, 1]], "single row"),
         (np.zeros((0, 3)), "not empty"),

@@ -1,46 +1,116 @@
 """Exact inference as a method."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
 from types import ModuleType
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
 
-from mfjax.arrays import or_nan
+from mfjax.arrays import is_traced, or_nan
 from mfjax.errors import TooLargeError
 from mfjax.methods.base import Method, Result, Start
-from mfjax.methods.exact import factors, layers, matchings, spins
-from mfjax.models.base import Model
-from mfjax.models.factor_graph import FactorGraph
+from mfjax.methods.exact import elimination, layers, matchings, spins
+from mfjax.models.base import Model, Outline
+from mfjax.models.ising import Ising
 from mfjax.models.matchings import Matchings
+from mfjax.models.potts import Potts
 from mfjax.models.problem import Problem
 from mfjax.models.rbm import RBM
+from mfjax.models.spins import SpinModel
 from mfjax.solve.implicit import Stopping
 
-MOST_WORK = 2**32  # terms, which take up to a minute on a CPU
+# Work is counted in enumerated states, each of which takes a CPU about two nanoseconds.
+MOST_WORK = 2**32
+SLIGHT_WORK = 2**20  # which is not worth a search for less, nor a compilation for each evidence
+MOST_VARIABLES, MOST_MESSAGES = 100_000, 4_000_000  # that elimination is planned for
+MOST_DENSE = 30  # unobserved variables that all interact
+
+
+class Algorithm(NamedTuple):
+    log2_work: float
+    entries: int
+    solve: Callable[[Problem], tuple[Array, Array, Array]]  # ln Z, the mean and the marginals
 
 
 class Exact(Method):
-    """Sum over all states, a block at a time, in bounded memory."""
+    """Sum over all states: by variable elimination where the graph allows, else in blocks."""
+
+    observed: frozenset[int] = frozenset()
+
+    def adapted(self, model: Model, evidence: Any) -> "Exact":
+        if (
+            evidence is None
+            or is_traced(evidence)
+            or self.log2_work(model) <= math.log2(SLIGHT_WORK)
+        ):
+            return self
+        always = ~np.isnan(evidence).reshape(-1, model.size).any(axis=0)
+        return _Given(frozenset(np.flatnonzero(always).tolist())) if always.any() else self
+
+    def log2_work(self, model: Model) -> float:
+        return _algorithm(model.outline, self.observed).log2_work
 
     def check(self, model: Model) -> None:
-        if (work := _algorithm(model).log2_work(model)) > math.log2(MOST_WORK):
+        if (work := self.log2_work(model)) > math.log2(MOST_WORK):
+            amount = f"about 2^{work:.0f}" if math.isfinite(work) else "far too many"
             raise TooLargeError(
-                f"Exact would add up about 2^{work:.0f} terms on {model!r}, and stops at "
-                f"2^{math.log2(MOST_WORK):.0f}. Use an approximation, such as Bethe() or TAP()."
+                f"Exact would add up {amount} terms on {model!r}, and stops at "
+                f"2^{math.log2(MOST_WORK):.0f}. Name no method, or one such as Bethe() or TAP()."
             )
 
     def workspace(self, model: Model) -> int:
-        return _algorithm(model).entries(model) * model.dtype.itemsize
+        return _algorithm(model.outline, self.observed).entries * model.dtype.itemsize
 
     def solve(self, problem: Problem, init: Start | None, stopping: Stopping) -> Result:
-        log_z, mean, marginals = _algorithm(problem.model).solve(problem.without_nan().system())
+        algorithm = _algorithm(problem.model.outline, self.observed)
+        log_z, mean, marginals = algorithm.solve(problem.without_nan())
         log_z, residual = or_nan(~problem.has_nan(), (log_z, jnp.zeros_like(log_z)))
-        return Result(mean, marginals, log_z, jnp.isfinite(log_z), jnp.int32(0), residual, self)
+        return Result(mean, marginals, log_z, jnp.isfinite(log_z), jnp.int32(0), residual, Exact())
 
 
-def _algorithm(model: Model) -> ModuleType:
-    if isinstance(model, Matchings):
-        return matchings
-    if isinstance(model, RBM):
-        return layers
-    return factors if isinstance(model, FactorGraph) else spins
+@dataclass(frozen=True, repr=False, eq=False)
+class _Given(Exact):
+    """Planned for the variables that every member of the batch observes."""
+
+    observed: frozenset[int]
+
+    @property
+    def name(self) -> str:
+        return "exact"
+
+    def __repr__(self) -> str:
+        return "Exact()"
+
+
+@lru_cache(32)
+def _algorithm(outline: Outline, observed: frozenset[int]) -> Algorithm:
+    model = outline.model()
+
+    def listing(module: ModuleType) -> Algorithm:
+        return Algorithm(
+            module.log2_work(model), module.entries(model), lambda p: module.solve(p.system())
+        )
+
+    if isinstance(model, Matchings | RBM):
+        return listing(matchings if isinstance(model, Matchings) else layers)
+    best = listing(spins) if isinstance(model, SpinModel) else Algorithm(math.inf, 0, None)  # type: ignore[arg-type]
+    if isinstance(model, Ising | Potts) and model.size - len(observed) > MOST_DENSE:
+        return best
+    if isinstance(model, Ising) and not observed or best.log2_work <= math.log2(SLIGHT_WORK) - 4:
+        return best
+    if model.size > MOST_VARIABLES or model.message_count() > MOST_MESSAGES:
+        return best
+    plan = elimination.Plan(jax.eval_shape(type(model).to_factor_graph, model).wiring, observed)
+    if math.log2(plan.work) >= best.log2_work:
+        return best
+    return Algorithm(
+        math.log2(plan.work),
+        2 * int(plan.entries + plan.inputs),
+        lambda problem: elimination.solve(plan, problem.model.as_tables(problem)),
+    )

@@ -54,6 +54,15 @@ class Plefka(MeanField):
     def interaction(self, system: Any, mean: Vector) -> Float[Array, ""]:
         return sum(self.terms(system, mean), jnp.zeros_like(mean, shape=()))
 
+    def doubt(self, problem: Problem, marginals: Float[Array, "n k"]) -> Float[Array, ""]:
+        """The last term should be under half of the largest before it, the entropy included."""
+        if self.order < 2:
+            return super().doubt(problem, marginals)
+        system = problem.system()
+        mean = system.mean(system.field_of(marginals))
+        sizes = jnp.abs(jnp.array([system.entropy_of_mean(mean), *self.terms(system, mean)]))
+        return 2 * sizes[-1] / sizes[:-1].max()
+
     def minimise(
         self, landscape: Landscape, problem: Problem, start: Vector, stopping: Stopping
     ) -> Root:

@@ -1,0 +1,74 @@
+"""The default method, chosen from a model's structure and the size of its batch.
+
+Costs are in the unit of `Exact`, an enumerated state, and were measured on a CPU.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from mfjax.methods.adaptive_tap import AdaptiveTAP
+from mfjax.methods.base import Method
+from mfjax.methods.bethe.method import Bethe
+from mfjax.methods.exact.method import Exact
+from mfjax.methods.mixtures.clamped import Clamped
+from mfjax.methods.mixtures.phases import Phases, phase_count
+from mfjax.methods.plefka.method import TAP
+from mfjax.models.base import Model
+from mfjax.models.ising import Ising
+from mfjax.models.matchings import Matchings
+from mfjax.models.potts import Potts
+from mfjax.models.rbm import RBM
+from mfjax.models.sparse_ising import SparseIsing
+
+# What a whole batch may cost: a second or two for finer answers, and ten against wrong ones.
+SHORT, LONG = 2**29, 2**32
+MOST_PLANNED = 20_000  # variables, past which planning an elimination is itself not cheap
+MOST_CLAMPED = 500  # variables, past which clamping a few changes little
+WIDEST_FACTOR = 12
+
+Option = tuple[Method, float, float]  # with its cost for one member, and what the batch may cost
+
+
+def default_method(model: Model, evidence: Any, solves: float) -> Method:
+    """Return the most accurate method that can afford to make this many `solves`."""
+    options = list(_approximations(model))
+    plain, plain_cost, _ = options[-1]
+    if model.size <= MOST_PLANNED:
+        exact = Exact().adapted(model, evidence)
+        work = 2.0 ** min(exact.log2_work(model), 1000)
+        # Approximations are far less dependable on sparse models, so exactness is worth more.
+        allowed = SHORT if _is_dense(model) or solves > 64 else LONG
+        if work <= LONG and (work * solves <= allowed or work <= 2 * plain_cost):
+            return exact
+    for method, cost, allowed in options:
+        if cost * solves <= allowed or (allowed == LONG and solves <= 1):
+            return method
+    return plain
+
+
+def _approximations(model: Model) -> Iterator[Option]:
+    """Yield them from the most accurate to the plainest."""
+    n, runs = model.size, 1 + phase_count(model)
+    tap = 150 * int(model.state_counts.sum()) // 2 + 2 * model.message_count()
+    tap += model.interaction_entries(2)
+    bethe = 30 * model.message_count() + 10 * model.interaction_entries(2)
+    if isinstance(model, Matchings) or model.is_forest:
+        yield Bethe(), bethe, math.inf
+        return
+    best, cost = (TAP(), tap) if model.arity > WIDEST_FACTOR else (Bethe(), bethe)
+    if _is_dense(model) and not isinstance(model, Potts):
+        best, cost = AdaptiveTAP(), 1500 * n**2 + 3 * n**3
+    for count in (4, 2) if n <= MOST_CLAMPED else ():
+        if (branches := Clamped(best, count).runs(model)) <= 16:
+            yield Clamped(Phases(best), count), branches * runs * cost, SHORT
+    if _is_dense(model):
+        yield Phases(best), runs * cost, 4 * SHORT
+        best, cost = TAP(), tap
+    yield Phases(best), runs * cost, LONG
+    yield best, cost, math.inf
+
+
+def _is_dense(model: Model) -> bool:
+    crowded = isinstance(model, SparseIsing) and 2 * model.message_count() > model.size**2 > 41**2
+    return crowded or isinstance(model, Ising | RBM | Potts)

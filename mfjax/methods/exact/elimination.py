@@ -1,0 +1,136 @@
+"""Variable elimination in the log domain: up the schedule for ln Z, and down it for marginals."""
+
+import math
+from collections import Counter
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from mfjax.arrays import finite_part, inner, log_sum_exp, max_rows, stored, sum_rows, take
+from mfjax.methods.exact.ordering import find_ordering
+from mfjax.methods.exact.schedule import Elimination, Rows, Schedule, Table
+from mfjax.models.factors import FactorSystem
+from mfjax.models.wiring import Wiring
+
+TERM_WORK = 8  # of one term, in enumerated states
+MOST_ORDERED = 2**33  # entries, past which no schedule is drawn up
+
+Buffer = Float[Array, " entries"]
+
+
+class Plan:
+    """The inputs are a zero, the fields, each state's 0 or -inf of evidence, and the tables."""
+
+    def __init__(self, wiring: Wiring, observed: frozenset[int]) -> None:
+        self.wiring, self.observed, self.counts = wiring, observed, wiring.cardinalities.tolist()
+        self.inputs = (
+            1
+            + 2 * len(wiring.owner)
+            + sum(math.prod(group.shape) * len(group.scopes) for group in wiring.links)
+        )
+        scopes = [[variable] for variable in range(wiring.size)]
+        for group in wiring.links:
+            scopes += ([v for v in scope if v not in observed] for scope in group.scopes.tolist())
+        self.entries, self.order = find_ordering(self.counts, scopes)
+        self.work = TERM_WORK * self.entries
+        if self.entries <= MOST_ORDERED:
+            common = Counter(self.counts).most_common(2)
+            depths = {2} | {count for count, _ in common if 2 < count <= 32}
+            options = [(option.layout()[0], option) for option in map(self._eliminated, depths)]
+            self.entries, self._best = min(options, key=lambda o: o[0] * (o[1].depth + 1))
+            self.work = TERM_WORK * self.entries * self._best.depth
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return self._best.schedule(self.inputs)
+
+    def _eliminated(self, depth: int) -> Elimination:
+        steps, states = Elimination(self.counts, self.order, depth), len(self.wiring.owner)
+        first, stride = (array.tolist() for array in self.wiring.state_places)
+        for variable in range(self.wiring.size):
+            steps.add(Table({variable: stride[variable]}, 1 + first[variable]))
+        start = 1 + 2 * states
+        for shape, scopes, *_ in self.wiring.links:
+            strides = [math.prod(shape[axis + 1 :]) * len(scopes) for axis in range(len(shape))]
+            for row, scope in enumerate(scopes.tolist()):
+                # Each factor sums over a copy of an observed variable, which then joins nothing.
+                copies = {v: steps.new_variable(self.counts[v]) for v in self.observed & {*scope}}
+                table = Table({copies.get(v, v): s for v, s in zip(scope, strides)}, start + row)
+                for variable, copy in copies.items():
+                    evidence = Table({copy: stride[variable]}, 1 + states + first[variable])
+                    table = steps.join(table, evidence, copy)
+                steps.add(table)
+            start += math.prod(shape) * len(scopes)
+        steps.eliminate()
+        return steps
+
+
+def solve(plan: Plan, system: FactorSystem) -> tuple[Array, Array, Array]:
+    evidence = jnp.where(system.allowed, jnp.zeros_like(system.h), -jnp.inf)
+    tables = (table.ravel() for table in system.couplings.tables)
+    inputs = jnp.concatenate([jnp.zeros_like(system.h[:1]), system.h + evidence, evidence, *tables])
+    log_z, chances = _summed(plan, inputs)
+    chances = chances[1 : 1 + len(system.h)]
+    totals = system.per_variable(sum_rows, chances)
+    marginals = system.padded(chances / jnp.where(totals == 0, 1, totals))
+    return log_z + system.offset, system.expected_value(marginals), marginals
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _summed(plan: Plan, inputs: Buffer) -> tuple[Float[Array, ""], Buffer]:
+    return _up_and_down(plan, inputs)
+
+
+@_summed.defjvp
+def _summed_jvp(plan: Plan, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    # The derivative of ln Z is at hand. That of the rest stores nothing until it is asked for.
+    log_z, chances = _summed(plan, *primals)
+    again = jax.checkpoint(lambda inputs: _up_and_down(plan, inputs)[1])
+    return (log_z, chances), (inner(chances, *tangents), jax.jvp(again, primals, tangents)[1])
+
+
+def _up_and_down(plan: Plan, inputs: Buffer) -> tuple[Float[Array, ""], Buffer]:
+    """Return ln Z, without a derivative, and the probability of each entry of the inputs."""
+    schedule = plan.schedule
+    (tiles, height), width = schedule.rows.terms.shape, schedule.patterns.shape[1]
+    starts = (schedule.first_row + height * np.arange(tiles, dtype=np.int32)) * width
+    patterns, terms = jnp.asarray(schedule.patterns), np.arange(schedule.depth, dtype=np.int32)
+
+    def gather(values: Buffer, rows: Rows) -> tuple[Int[Array, "2 depth rows width"], Array]:
+        used = terms[:, None] < rows.terms
+        first = rows.start.T[:, None] + rows.step.T[:, None] * (terms[:, None] * used)
+        places = first[..., None] + take(patterns, rows.pattern.T)[:, None]
+        sums = take(values, places[0]) + take(values, places[1])
+        return places, stored(jnp.where(used[..., None], sums, -jnp.inf))
+
+    def up(carry: tuple[Buffer, Array], tile: tuple[Array, Rows]) -> tuple[Any, None]:
+        (values, peaks), (start, rows) = carry, tile
+        # Each table's largest entry is set aside when it is read, so that logs stay small.
+        aside = finite_part(take(peaks, rows.source)).sum(axis=1, keepdims=True)
+        made = log_sum_exp(gather(values, rows)[1] - aside)
+        peaks = peaks.at[rows.target].max(lax.stop_gradient(made).max(axis=1))
+        return (lax.dynamic_update_slice(values, made.ravel(), (start,)), peaks), None
+
+    def down(chances: Buffer, tile: tuple[Array, Rows]) -> tuple[Buffer, None]:
+        places, sums = gather(values, tile[1])
+        weights = jnp.exp(sums - finite_part(max_rows(lax.stop_gradient(sums))))
+        totals = sum_rows(weights)
+        made = lax.dynamic_slice(chances, (tile[0],), (height * width,)).reshape(height, width)
+        flows = stored(weights * (made / jnp.where(totals == 0, 1, totals)))
+        for side in places:
+            chances = chances.at[side].add(
+                flows, mode="promise_in_bounds", wrap_negative_indices=False
+            )
+        return chances, None
+
+    values = jnp.pad(inputs, (0, starts[-1] + height * width - len(inputs)))
+    peaks = jnp.full_like(inputs, -jnp.inf, shape=1 + schedule.joins).at[0].set(0)
+    (values, peaks), _ = lax.scan(up, (values, peaks), (starts, schedule.rows))
+    certain = jnp.zeros_like(values).at[schedule.roots].set(1)
+    chances, _ = lax.scan(down, certain, (starts, schedule.rows), reverse=True)
+    return peaks.sum(), chances[: len(inputs)].at[0].set(0)
