@@ -4,6 +4,7 @@ import argparse
 import importlib
 import pkgutil
 import re
+import sys
 import warnings
 from pathlib import Path
 
@@ -37,7 +38,10 @@ def main() -> None:
     warnings.simplefilter("ignore", mf.ConvergenceWarning)  # the tables mark failures
     settings = Settings(options.quick, options.data, options.pgmax)
     for job in options.jobs or JOBS:
-        rows = list(importlib.import_module(f"benchmarks.jobs.{job}").rows(settings))
+        rows = []
+        for row in importlib.import_module(f"benchmarks.jobs.{job}").rows(settings):
+            print(job, *row.values(), sep=" | ", file=sys.stderr, flush=True)
+            rows.append(row)
         if not rows:
             print(f"{job}: skipped, since it needs --data, --pgmax or a full run\n")
             continue

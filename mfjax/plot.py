@@ -1,45 +1,159 @@
-"""Pictures, on Matplotlib."""
+"""Pictures, on Matplotlib. Each function draws onto the axes that it is given."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from mfjax.methods.base import Result
+from mfjax import geometry
+from mfjax.inference import infer
+from mfjax.methods.base import Method, Result
 from mfjax.methods.exact.method import Exact
+from mfjax.methods.plefka.method import Plefka
+from mfjax.models.base import Model
+from mfjax.models.ising import Ising
+from mfjax.models.potts import Potts
+from mfjax.models.rbm import RBM
+from mfjax.reliability import marginal_error
 
 try:
     from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+    from matplotlib.figure import Figure as Figure
+    from matplotlib.ticker import MaxNLocator
 except ImportError:
     raise ImportError("Plots need Matplotlib. Install it with `pip install matplotlib`.") from None
 
+MOST_NAMES, LONGEST_NAME = 40, 24
 
-def marginals_against(axes: Axes, results: Sequence[Result], reference: Result) -> None:
-    """Draw each result's marginals against those of `reference`."""
+
+def error_by_order(
+    axes: Axes, model: Model, orders: Sequence[int] = (1, 2, 3, 4, 5), label: str | None = None
+) -> None:
+    """Draw the mean error of each order's marginals, on models that `Exact` can solve."""
+    truth = infer(model, Exact()).marginals
+    found = (infer(model, Plefka(order)).marginals for order in orders)
+    errors = [np.mean(marginal_error(each, truth, model.state_counts)) for each in found]
+    axes.semilogy(orders, errors, "o-", label=label)
+    axes.set(xlabel="order", ylabel="mean error of the marginals", xticks=orders)
+    if label:
+        axes.legend(frameon=False)
+
+
+def against(axes: Axes, results: Sequence[Result], reference: Result) -> None:
+    """Draw each result's marginals against those of `reference`, such as the exact ones."""
     axes.plot([0, 1], [0, 1], color="0.8", zorder=0)
     for result in results:
         x, y = np.ravel(reference.marginals), np.ravel(result.marginals)
         axes.scatter(x, y, s=14, alpha=0.7, label=_label(result))
     axes.set(xlabel=f"marginal by {reference.method.name}", ylabel="marginal by each method")
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, fontsize="small")
 
 
 def log_z_by_method(axes: Axes, results: Sequence[Result]) -> None:
+    """Draw each result's ln Z."""
     axes.plot([float(result.log_z) for result in results], list(map(_label, results)), "o")
     axes.invert_yaxis()
     axes.grid(axis="y", color="0.9")
     axes.set(xlabel="ln Z")
 
 
-def comparison_figure(results: Sequence[Result]) -> Figure:
-    """Draw what `mfjax compare` found, against `Exact`, or else against belief propagation."""
-    reference = max(results, key=lambda r: (r.method == Exact(), r.method.name == "bethe"))
-    figure = Figure(figsize=(9, 4), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    log_z_by_method(left, results)
-    marginals_against(right, [result for result in results if result is not reference], reference)
-    return figure
+def marginals(axes: Axes, result: Result) -> None:
+    """Draw the probability of each state of each variable, averaged over a batch."""
+    values = np.reshape(result.marginals, (-1, *result.marginals.shape[-2:])).mean(axis=0)
+    image = axes.imshow(values.T, cmap="Blues", vmin=0, vmax=1, aspect="auto", origin="lower")
+    axes.figure.colorbar(image, ax=axes, label="probability")
+    axes.set(xlabel="variable", ylabel="state", title=_label(result))
+    _whole_ticks(axes)
+
+
+def couplings(axes: Axes, model: Ising | Potts) -> None:
+    """Draw the matrix of couplings; for a Potts model, the norm of each pair's table."""
+    if not isinstance(model, Ising | Potts) or model.batch_shape:
+        raise ValueError(f"Couplings are drawn for one Ising or Potts model, not {model!r}.")
+    w = np.asarray(model.w)
+    values = (w if w.ndim == 2 else np.linalg.norm(w, axis=(2, 3))) * (1 - np.eye(len(w)))
+    top = np.abs(values).max() or 1
+    colours, bottom = ("RdBu_r", -top) if w.ndim == 2 else ("Reds", 0)
+    image = axes.imshow(values, cmap=colours, vmin=bottom, vmax=top)
+    axes.figure.colorbar(image, ax=axes, label="coupling" if w.ndim == 2 else "norm of the table")
+    _whole_ticks(axes)
+    if model.names and model.size <= MOST_NAMES:
+        # A name is text, whatever dollar signs or control characters it holds.
+        names = ["".join(filter(str.isprintable, name))[:LONGEST_NAME] for name in model.names]
+        axes.set_xticks(range(len(w)), names, rotation=90, parse_math=False, fontsize="small")
+        axes.set_yticks(range(len(w)), names, parse_math=False, fontsize="small")
+
+
+def moments(axes: Axes, data: Any, samples: Any) -> None:
+    """Draw the means and covariances of a model's samples against those of complete data."""
+    rows = [np.asarray(part, float) for part in (data, samples)]
+    pairs = np.triu_indices(rows[0].shape[1], 1)
+    axes.scatter(*(np.cov(part.T)[pairs] for part in rows), s=8, alpha=0.6, label="covariances")
+    axes.scatter(*(part.mean(axis=0) for part in rows), s=16, label="means")
+    axes.axline((0, 0), slope=1, color="0.8", zorder=0)
+    axes.set(xlabel="data", ylabel="model")
+    axes.legend(frameon=False)
+
+
+def learning_curve(axes: Axes, history: Mapping[str, np.ndarray]) -> None:
+    """Draw the losses in the `history` of `train`."""
+    loss = history["loss"]
+    axes.plot(np.arange(1, len(loss) + 1), loss.reshape(len(loss), -1), lw=1, label="training")
+    if "validation_loss" in history:
+        steps, held_out = history["validation_step"], history["validation_loss"]
+        axes.plot(steps, held_out.reshape(len(steps), -1), "o-", label="held out")
+        axes.legend(frameon=False)
+    axes.set(xlabel="step", ylabel="loss")
+
+
+def filters(axes: Axes, model: RBM, shape: tuple[int, int]) -> None:
+    """Draw each hidden unit's weights as a picture of `shape`, on a scale of its own."""
+    if math.prod(shape) != model.visible_size:
+        raise ValueError(f"A shape of {shape} does not hold {model.visible_size} visible units.")
+    tiles = np.asarray(model.w).T.reshape(-1, *shape)
+    tiles = tiles / np.maximum(np.abs(tiles).max(axis=(1, 2), keepdims=True), 1e-30)
+    columns = math.ceil((2 * len(tiles)) ** 0.5)
+    tiles = np.pad(tiles, ((0, -len(tiles) % columns), (0, 1), (0, 1)), constant_values=np.nan)
+    sheet = np.vstack([np.hstack(row) for row in tiles.reshape(-1, columns, *tiles.shape[1:])])
+    axes.imshow(sheet, cmap="RdBu_r", vmin=-1, vmax=1)
+    axes.set_axis_off()
+
+
+def contact_map(axes: Axes, scores: Any, known: Any = None, separation: int = 4) -> None:
+    """Draw the best L pairs at least `separation` apart, over the `known` contacts (L, L)."""
+    scores = np.asarray(scores)
+    i, j = np.triu_indices(len(scores), min(separation, len(scores) - 1))
+    best = np.argsort(-scores[i, j])[: len(scores)][::-1]
+    size = min(60, 25_000 / len(scores) ** 1.6)
+    if known is not None:
+        axes.scatter(*(np.argwhere(known).T + 1), s=2 * size, color="0.8", marker="s", lw=0)
+    x, y = np.append(i[best], j[best]), np.append(j[best], i[best])
+    dots = axes.scatter(x + 1, y + 1, s=size, c=scores[x, y], cmap="viridis_r", lw=0)
+    axes.figure.colorbar(dots, ax=axes, label="score")
+    ends = 0.5, len(scores) + 0.5
+    axes.set(xlim=ends, ylim=ends[::-1], xlabel="column", ylabel="column", aspect="equal")
+    _whole_ticks(axes)
+
+
+def leaves(axes: Axes, mean: Sequence[float], methods: Sequence[Method], w: Any = (-1, 1)) -> None:
+    """Draw where each method puts the leaf A(`mean`) of two spins, for couplings in the range `w`.
+
+    The coordinates are the true ⟨s₁⟩ and ⟨s₁s₂⟩, so the exact leaf is a vertical line.
+    """
+    matrices = np.linspace(*w, 201)[:, None, None] * (1 - np.eye(2))
+    for method in (Exact(), *methods):
+        found = geometry.to_expectation(geometry.leaf_a(mean, matrices, method))
+        style: Any = {"color": "black"} if method == Exact() else {}
+        axes.plot(found.mean[:, 0], found.moments[:, 0, 1], label=method.name, **style)
+    axes.set(xlabel="⟨s₁⟩", ylabel="⟨s₁s₂⟩")
+    axes.legend(frameon=False)
 
 
 def _label(result: Result) -> str:
-    return result.method.name + ("" if result.converged else " (not converged)")
+    return result.method.name + ("" if np.all(result.converged) else " (not converged)")
+
+
+def _whole_ticks(axes: Axes) -> None:
+    for axis in axes.xaxis, axes.yaxis:
+        axis.set_major_locator(MaxNLocator(integer=True))

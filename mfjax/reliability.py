@@ -50,7 +50,7 @@ def estimate_error(
 def errors_of(
     results: list[Result], model: Model, evidence: Any, default: Method | None = None
 ) -> list[Array]:
-    """Estimate the error of results at hand. For part of a batch, `default` is that of the whole."""
+    """Estimate the error of results at hand. For part of a batch, pass the whole's `default`."""
     reference, errors = None, []
     for result in results:
         core = result.method.core

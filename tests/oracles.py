@@ -174,3 +174,94 @@ def rbm_joint(a, b, w, evidence=None):
 
 def draw(exact, count, seed=0):
     return np.random.default_rng(seed).choice(exact.spins, count, p=exact.p)
+
+
+def potts(n, q, strength=0.5, seed=0):
+    rng = np.random.default_rng(seed)
+    w = rng.normal(0, strength, (n, n, q, q)) * np.tri(n, k=-1)[..., None, None]
+    return rng.normal(0, 0.5, (n, q)), w + w.transpose(1, 0, 3, 2)
+
+
+def potts_factors(h, w):
+    pairs = itertools.combinations(range(len(h)), 2)
+    return [((i,), row) for i, row in enumerate(h)] + [(pair, w[pair]) for pair in pairs]
+
+
+def potts_joint(h, w, evidence=None):
+    return Joint([h.shape[1]] * len(h), potts_factors(h, w), evidence)
+
+
+def draw_states(joint, count, seed=0):
+    codes = np.random.default_rng(seed).choice(joint.p.size, count, p=joint.p.ravel())
+    return np.transpose(np.unravel_index(codes, joint.p.shape))
+
+
+def zero_sum(w):
+    w = w - w.mean(axis=-1, keepdims=True)
+    return w - w.mean(axis=-2, keepdims=True)
+
+
+def mean_field_dca(rows, q, identity=0.8, pseudocount=0.5):
+    """Morcos et al. (2011), with the last state as the reference. Returns weights, f and w."""
+    n, x = rows.shape[1], np.eye(q)[rows]
+    weights = 1 / np.array([np.sum((rows == row).mean(axis=1) >= identity) for row in rows])
+    single = (1 - pseudocount) * np.einsum("m,mia->ia", weights, x) / weights.sum()
+    single += pseudocount / q
+    pair = (1 - pseudocount) * np.einsum("m,mia,mjb->iajb", weights, x, x) / weights.sum()
+    pair += pseudocount / q**2
+    for i in range(n):
+        pair[i, :, i] = np.diag(single[i])
+    covariance = (pair - np.multiply.outer(single, single))[:, :-1, :, :-1]
+    w = np.zeros((n, q, n, q))
+    w[:, :-1, :, :-1] = -np.linalg.inv(covariance.reshape(n * (q - 1), -1)).reshape(
+        covariance.shape
+    )
+    return weights, single, w.transpose(0, 2, 1, 3) * (1 - np.eye(n))[..., None, None]
+
+
+def corrected_norms(w):
+    norms, n = np.linalg.norm(zero_sum(w), axis=(2, 3)), len(w)
+    means = norms.sum(axis=0) / (n - 1)
+    return (norms - np.outer(means, means) / means.mean()) * (1 - np.eye(n))
+
+
+def direct_information(table, left, right):
+    joint = np.exp(table)
+    for _ in range(2000):
+        joint *= (left / joint.sum(axis=1))[:, None]
+        joint *= right / joint.sum(axis=0)
+    return np.sum(joint * np.log(joint / np.outer(left, right)))
+
+
+def strip_log_z(h, w, rows, columns):
+    """ln Z of a grid with `grid_edges`, by passing a vector over the states of one row."""
+    spins, h = all_spins(columns), h.reshape(rows, columns)
+    across, down = np.split(w, [rows * (columns - 1)])
+    across, down, total = across.reshape(rows, -1), down.reshape(-1, columns), 0
+    vector = np.ones(len(spins))
+    for row in range(rows):
+        vector = vector @ np.exp(spins * down[row - 1] @ spins.T) if row else vector
+        vector *= np.exp(spins @ h[row] + (spins[:, 1:] * spins[:, :-1]) @ across[row])
+        total, vector = total + np.log(vector.sum()), vector / vector.sum()
+    return total
+
+
+def expectation_consistent(h, w, sweeps=300):
+    """Means by expectation propagation, one site at a time (Opper and Winther 2005)."""
+    precision, shift = 1 + np.abs(w).sum(axis=1), np.zeros(len(h))
+    for i in list(range(len(h))) * sweeps:
+        covariance = np.linalg.inv(np.diag(precision) - w)
+        mean, variance = covariance[i] @ shift, covariance[i, i]
+        cavity = mean / variance - shift[i]
+        m = np.tanh(h[i] + cavity)
+        precision[i] += 0.5 * (1 / (1 - m**2) - 1 / variance)
+        shift[i] += 0.5 * (m / (1 - m**2) - mean / variance)
+    return np.linalg.solve(np.diag(precision) - w, shift)
+
+
+def curie_weiss_mean(h, coupling):
+    """Equal couplings are a Gaussian average over one field that all the spins share."""
+    shared = np.linspace(-6, 6, 6001)
+    fields = h + shared[:, None]
+    logs = np.logaddexp(fields, -fields).sum(axis=1) - shared**2 / (2 * coupling)
+    return np.average(np.tanh(fields), axis=0, weights=np.exp(logs - logs.max()))

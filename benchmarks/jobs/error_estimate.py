@@ -36,6 +36,6 @@ def rows(settings):
             yield {
                 "Spins, method": f"{spins}, {method.name if method else 'default'}",
                 "Within 3×": f"{close.sum()} of {len(true)}",
-                "Over 0.02 when the error is over 0.1": f"{sum(estimate[bad] > 0.02)} of {sum(bad)}",
+                "Over 0.02, of errors over 0.1": f"{sum(estimate[bad] > 0.02)} of {sum(bad)}",
                 "Not converged": np.isnan(estimate).sum(),
             }

@@ -11,16 +11,16 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from mfjax.cli.inference import contradiction, plain, read_problemfrom mfjax.cli.session import DONE, NOT_CONVERGED, complain
+from mfjax.cli.inference import contradiction, plain, read_problem
+from mfjax.cli.outputs import check_outputs, picture, write_together
+from mfjax.cli.session import DONE, NOT_CONVERGED, complain
 from mfjax.errors import TooLargeError
 from mfjax.inference import infer
-from mfjax.io.files import replacing
+from mfjax.jobs import prepare
+from mfjax.methods.adaptive_tap import AdaptiveTAP
 from mfjax.methods.base import Result
 from mfjax.methods.support import fitting_methods
 from mfjax.models.base import Model
-from mfjax.cli.outputs import check_outputs, picture, write_together
-from mfjax.jobs import prepare
-from mfjax.methods.adaptive_tap import AdaptiveTAP
 from mfjax.progress import progress_bar
 from mfjax.reliability import errors_of, marginal_error
 
@@ -88,7 +88,9 @@ def _timed(solve: Any) -> tuple[Result, float]:
     return result, seconds
 
 
-def _row(result: Result, seconds: float, error: Any, exact: Result | None, model: Model) -> dict[str, Any]:
+def _row(
+    result: Result, seconds: float, error: Any, exact: Result | None, model: Model
+) -> dict[str, Any]:
     row = {
         "method": result.method.name,
         "converged": bool(result.converged),
@@ -100,7 +102,9 @@ def _row(result: Result, seconds: float, error: Any, exact: Result | None, model
     if exact is not None:
         row |= {
             "log_z_error": plain(result.log_z - exact.log_z),
-            "marginal_error": plain(marginal_error(result.marginals, exact.marginals, model.state_counts)),
+            "marginal_error": plain(
+                marginal_error(result.marginals, exact.marginals, model.state_counts)
+            ),
         }
     return row
 

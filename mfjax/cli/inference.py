@@ -24,7 +24,7 @@ from mfjax.progress import progress_bar
 from mfjax.reliability import errors_of
 from mfjax.solve.streaming import stream
 
-PIECE_ENTRIES = 2**22  # of a batch's own parameters and answers, between reports of progress
+PIECE_BYTES = 2**25  # of a batch's own parameters and answers, between reports of progress
 
 
 class Request(NamedTuple):
@@ -85,7 +85,7 @@ def _solve(
             solve,
             (model, evidence),
             Problem(model, evidence).ranks[:2],
-            8 * PIECE_ENTRIES // member_bytes,
+            PIECE_BYTES // member_bytes,
             advance,
         )
 

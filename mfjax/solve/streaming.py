@@ -1,4 +1,4 @@
-"""Run a batch from the host a piece at a time, so that neither it nor its answer is on the device."""
+"""Run a batch from the host a piece at a time, so that it need not fit on the device."""
 
 import math
 from collections.abc import Callable

@@ -4,12 +4,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from typer.testing import CliRunner
 
+import mfjax as mf
 from mfjax.cli.app import app
+from tests import oracles
 from tests.io.test_files import JOINT, UAI
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "triangle.uai"
@@ -22,6 +25,8 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr("platformdirs.user_cache_dir", lambda name: None)
     monkeypatch.chdir(tmp_path)
     Path("m.uai").write_text(UAI)
+    yield
+    jax.config.update("jax_enable_x64", True)  # `contacts` turns it off
 
 
 def mfjax(*arguments):
@@ -93,7 +98,7 @@ def test_not_converged_exits_with_1_and_writes_nothing():
         (["m.uai", "-m", "bethe", "--evidence", "e"], "evidence contradicts the model"),
         (["m.uai", "-m", "naive", "--evidence", "e"], "evidence contradicts the model"),
         (["m.uai", "-m", "bethe", "--mar", "m.uai"], "overwritten"),
-        (["m.uai", "-m", "bethe", "--mar", "no/folder"], "no/folder: No such file"),
+        (["m.uai", "-m", "bethe", "--mar", "no/folder"], "no/folder: its folder does not exist"),
     ],
 )
 def test_bad_input_exits_with_2(arguments, message):
@@ -142,3 +147,47 @@ def test_a_failed_fit_leaves_the_old_model(text, message):
     assert done.exit_code == 2
     assert message in done.stderr
     assert Path("m.npz").read_text() == "old"
+
+
+def test_no_method_is_needed_and_the_error_is_estimated():
+    answer = json.loads(mfjax("infer", EXAMPLE, "--json", "--plot", "p.svg").stdout)
+    assert (answer["method"], answer["estimated_error"]) == ("exact", 0)
+    assert Path("p.svg").stat().st_size
+    answer = json.loads(mfjax("infer", EXAMPLE, "-m", "tap", "--clamp", 1, "--json").stdout)
+    truth = [np.einsum(TRIANGLE, range(3), [axis]) / TRIANGLE.sum() for axis in range(3)]
+    assert answer["method"] == "tap+clamp1"
+    assert_allclose(
+        answer["estimated_error"], np.abs(np.subtract(answer["marginals"], truth)).mean()
+    )
+
+
+def test_a_batch_is_streamed(monkeypatch):
+    monkeypatch.setattr("mfjax.cli.inference.PIECE_BYTES", 1000)
+    h, w = oracles.glass(4, 0.5, (23,))
+    mf.save(mf.Ising(h, w[0]), "batch.npz")
+    answer = json.loads(mfjax("infer", "batch.npz", "--json").stdout)
+    assert_allclose(answer["log_z"], [oracles.ising(row, w[0]).log_z for row in h])
+
+
+def test_contacts():
+    rows = np.random.default_rng(0).integers(4, size=(300, 12))
+    rows[:, 9] = 3 - rows[:, 1]
+    records = ["".join(row) for row in np.array(list("ACGT"))[rows]]
+    Path("a.fa").write_text("".join(f">=s{k}/21-32\n{row}\n" for k, row in enumerate(records)))
+    options = "--model", "m.npz", "--mutations", "e.csv", "--plot", "p.png"
+    done = mfjax("contacts", "a.fa", "-o", "s.csv", *options)
+    assert "RNA: 300 sequences × 12 columns" in done.stdout
+    header, best, *others = (line.split(",") for line in Path("s.csv").read_text().splitlines())
+    assert (header[:3], best[:2], best[3:]) == (["i", "j", "score"], ["2", "10"], ["22", "30"])
+    assert len(others) == 65
+    assert mfjax("contacts", "a.fa").stdout == Path("s.csv").read_text()
+    effects = np.loadtxt("e.csv", delimiter=",", skiprows=1, usecols=(0, 4))
+    assert len(effects) == 36 and effects[effects[:, 1].argmin(), 0] in (2, 10)
+    assert mf.load("m.npz").labels[0] == tuple("-ACGU")
+
+
+def test_no_file_is_written_if_one_cannot_be():
+    Path("a.fa").write_text("ACGU\nAGCU\n")
+    done = mfjax("contacts", "a.fa", "-o", "s.csv", "--plot", "no/p.png")
+    assert done.exit_code == 2
+    assert not Path("s.csv").exists()

@@ -131,6 +131,7 @@ def _up_and_down(plan: Plan, inputs: Buffer) -> tuple[Float[Array, ""], Buffer]:
     values = jnp.pad(inputs, (0, starts[-1] + height * width - len(inputs)))
     peaks = jnp.full_like(inputs, -jnp.inf, shape=1 + schedule.joins).at[0].set(0)
     (values, peaks), _ = lax.scan(up, (values, peaks), (starts, schedule.rows))
-    certain = jnp.zeros_like(values).at[schedule.roots].set(1)
+    # If this were a constant, the compiler would spend seconds writing it out.
+    certain = jnp.zeros_like(values).at[schedule.roots].set(jnp.exp(peaks[0]))
     chances, _ = lax.scan(down, certain, (starts, schedule.rows), reverse=True)
     return peaks.sum(), chances[: len(inputs)].at[0].set(0)
