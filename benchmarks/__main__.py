@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import json
 import pkgutil
 import re
 import sys
@@ -18,7 +19,7 @@ JOBS = [module.name for module in pkgutil.iter_modules(jobs.__path__)]
 
 
 def markdown(rows: list[dict]) -> str:
-    columns = list(dict.fromkeys(column for row in rows for column in row))
+    columns = list(dict.fromkeys(column for row in rows for column in row if column[0] != "_"))
     lines = [columns, ["---"] + ["--:"] * (len(columns) - 1)]
     lines += [[str(row.get(column, "–")) for column in columns] for row in rows]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
@@ -28,7 +29,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)}; by default, all")
     parser.add_argument("--quick", action="store_true", help="small inputs, to check agreement")
-    parser.add_argument("--data", type=Path, help="a folder that holds uai/ and binary/")
+    parser.add_argument(
+        "--data", type=Path, help="a folder that holds uai/, binary/ and alignments/"
+    )
+    parser.add_argument("--only", default="", help="part of the names of the matrix's rows to run")
+    parser.add_argument("--json", type=Path, help="where to write all the rows")
+    parser.add_argument("--plot", type=Path, help="where to draw the matrix")
     parser.add_argument("--pgmax", type=Path, help="a Python with pgmax==0.6.1 and jax==0.7.2")
     parser.add_argument("--write", type=Path, help="a page whose marked tables to replace")
     options = parser.parse_args()
@@ -36,15 +42,28 @@ def main() -> None:
         parser.error(f"there is no job {unknown.pop()}; choose from {', '.join(JOBS)}")
 
     warnings.simplefilter("ignore", mf.ConvergenceWarning)  # the tables mark failures
-    settings = Settings(options.quick, options.data, options.pgmax)
+    settings = Settings(options.quick, options.data, options.pgmax, options.only)
+    everything = {}
     for job in options.jobs or JOBS:
-        rows = []
-        for row in importlib.import_module(f"benchmarks.jobs.{job}").rows(settings):
-            print(job, *row.values(), sep=" | ", file=sys.stderr, flush=True)
+        module, rows = importlib.import_module(f"benchmarks.jobs.{job}"), []
+        for row in module.rows(settings):
+            print(
+                job,
+                *(row[key] for key in row if key[0] != "_"),
+                sep=" | ",
+                file=sys.stderr,
+                flush=True,
+            )
             rows.append(row)
         if not rows:
             print(f"{job}: skipped, since it needs --data, --pgmax or a full run\n")
             continue
+        jax.clear_caches()
+        everything[job] = rows
+        if options.json:
+            options.json.write_text(json.dumps(everything, indent=1, default=float))
+        if options.plot and hasattr(module, "draw") and not options.quick:
+            module.draw(rows, options.plot)
         marker, table = f"<!-- {job} {jax.default_backend()} -->\n", markdown(rows)
         print(marker + table, flush=True)
         if options.write:

@@ -1,6 +1,7 @@
 """What the jobs share: settings, timing and the random models."""
 
 import contextlib
+import ctypes
 import os
 import subprocess
 import sys
@@ -20,6 +21,7 @@ class Settings:
     quick: bool = False  # small inputs, to check agreement and not time
     data: Path | None = None
     pgmax: Path | None = None
+    only: str = ""  # the rows of the matrix whose names hold this
 
 
 def seconds(call) -> float:
@@ -69,6 +71,15 @@ def peak_megabytes(process="self") -> float:
     """The peak resident memory of a process, on Linux."""
     status = Path(f"/proc/{process}/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+
+
+def added_megabytes(call) -> float:
+    """How far a call raises the resident memory of the host above where it stood."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = peak_megabytes()
+    seconds(call)
+    return peak_megabytes() - before
 
 
 class Run(NamedTuple):

@@ -121,6 +121,12 @@ def is_traced(values: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
 
 
+def is_sharded(values: Any) -> bool:
+    """Say whether this is an array at hand that is laid out over a mesh of devices."""
+    concrete = isinstance(values, jax.Array) and not isinstance(values, jax.core.Tracer)
+    return concrete and isinstance(values.sharding, jax.sharding.NamedSharding)
+
+
 def first_true(mask: np.ndarray) -> tuple[int, ...]:
     """Locate the first offender, for an error message."""
     return tuple(map(int, np.unravel_index(mask.argmax(), mask.shape)))

@@ -56,8 +56,17 @@ def infer(
     return result
 
 
-@partial(jax.jit, static_argnums=(0, 2))
 def solve_job(method: Method, job: Job, stopping: Stopping) -> Result:
+    sizes = partial(_sizes, method, job.problem.model)
+    return job.run(partial(_solve, method, stopping), method, sizes)
+
+
+def _sizes(method: Method, model: Model) -> tuple[int, int]:
+    return method.workspace(model), model.size * (1 + int(model.state_counts.max()))
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _solve(method: Method, stopping: Stopping, job: Job) -> Result:
     def member(job: Job) -> Result:
         result = method.solve(*job, stopping)
         posed = job.problem.evidence_is_valid()
@@ -73,9 +82,7 @@ def solve_job(method: Method, job: Job, stopping: Stopping) -> Result:
 
     model = job.problem.model
     require_fit(model, method)
-    return job.map(
-        member, method.workspace(model), model.size * (1 + int(model.state_counts.max()))
-    )
+    return job.map(member, *_sizes(method, model))
 
 
 def free_energy(model: Model, method: Method, mean: Any) -> Float[Array, " *batch"]:

@@ -11,17 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from mfjax.arrays import first_true, is_traced
+from mfjax.arrays import byte_count, first_true, is_sharded, is_traced
 from mfjax.errors import ConvergenceWarning
 from mfjax.methods.base import Method, Result, Start
 from mfjax.methods.default import default_method
-from mfjax.methods.support import require_kinds
+from mfjax.methods.support import require_fit, require_kinds
 from mfjax.models.base import Model
 from mfjax.models.problem import Problem, as_evidence
 from mfjax.solve.batch import batch_shape, map_members
 from mfjax.solve.devices import on_each_device
 from mfjax.solve.implicit import Stopping, default_tol
-from mfjax.solve.memory import require_memory
+from mfjax.solve.memory import BLOCK_BYTES, device_bytes, require_memory, stays_on_host
+from mfjax.solve.streaming import core_count, stream
+
+THREAD_BYTES = 2**21  # of workspace, from which a share of a batch is worth a thread
+
+Sizes = Callable[[], tuple[int, int]]  # a member's workspace in bytes, and its answer in numbers
 
 
 class Job(NamedTuple):
@@ -41,6 +46,28 @@ class Job(NamedTuple):
 
         answer_bytes = answer_size * self.problem.model.dtype.itemsize
         return map_checked(function, self, self.ranks, workspace, answer_bytes, with_canonical)
+
+    def run(self, function: Callable[["Job"], Any], method: Method, sizes: Sizes) -> Any:
+        """Call a compiled `function` of the batch: whole, on several threads, or streamed."""
+        model, evidence = self.problem[:2]
+        single = not model.offset.ndim and (evidence is None or evidence.ndim == 1)
+        leaves = [] if single else jax.tree.leaves(self)
+        if single or is_traced(leaves) or any(map(is_sharded, leaves)):
+            return function(self)
+        require_fit(model, method)
+        count, (workspace, answer_size) = batch_count(self, self.ranks), sizes()
+        answer_bytes, on_cpu = answer_size * model.dtype.itemsize, jax.default_backend() == "cpu"
+        threads = min(core_count() if on_cpu else 2, device_bytes() // (4 * workspace + 1) + 1)
+        if any(map(stays_on_host, leaves)):
+            require_memory(
+                count * answer_bytes, "The answer", "Take the batch in parts.", host=True
+            )
+            pieces = -(-(byte_count(leaves) + count * answer_bytes) // BLOCK_BYTES)
+            return stream(function, self, self.ranks, pieces, threads)
+        threads = min(threads, count * workspace // THREAD_BYTES)
+        if not on_cpu or threads < 2 or 4 * count * answer_bytes > device_bytes():
+            return function(self)
+        return jax.device_put(stream(function, self, self.ranks, threads, threads))
 
     @property
     def ranks(self) -> "Job":
@@ -195,5 +222,8 @@ def warn_of_failures(
 
 
 def _if_known(flags: Array) -> np.ndarray | None:
+    """Among several processes, each speaks for its own members."""
     known = flags.to_concrete_value() if isinstance(flags, jax.core.Tracer) else flags
-    return None if known is None or not known.is_fully_addressable else np.asarray(known)
+    if isinstance(known, jax.Array) and not known.is_fully_addressable:
+        return np.concatenate([np.ravel(shard.data) for shard in known.addressable_shards])
+    return None if known is None else np.asarray(known)

@@ -80,7 +80,8 @@ def _correlations(
     directions = size ** (order - 1) if picks is None else len(picks.directions)
     solves = max(1, directions / DIRECTIONS_A_SOLVE)
     method, job, stopping = prepare(model, method, *request, solves=solves)  # type: ignore[misc]
-    values, converged = _cumulant(method, order, job, stopping, picks)
+    sizes = partial(_sizes, method, order, model, picks)
+    values, converged = job.run(partial(_cumulant, method, order, stopping, picks), method, sizes)
     warn_of_failures(converged, method)
     return values
 
@@ -93,13 +94,19 @@ class _Picks(NamedTuple):
     position: Int[np.ndarray, "..."]  # of each wanted entry, in `last` flattened
 
 
-@partial(jax.jit, static_argnums=(0, 1, 3))
+def _sizes(method: Method, order: int, model: Model, picks: _Picks | None) -> tuple[int, int]:
+    size = math.prod(model.statistic_shape)
+    directions = size ** (order - 1) if picks is None else len(picks.directions)
+    answer_size = size**order if picks is None else picks.last.size
+    solves = 2**order * method.workspace(model) * min(directions, 4)
+    return solves + 4 * answer_size * model.dtype.itemsize, answer_size
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
 def _cumulant(
-    method: Method, order: int, job: Job, stopping: Stopping, picks: _Picks | None
+    method: Method, order: int, stopping: Stopping, picks: _Picks | None, job: Job
 ) -> Answer:
-    model = job.problem.model
-    require_fit(model, method)
-    size, itemsize = math.prod(model.statistic_shape), model.dtype.itemsize
+    require_fit(job.problem.model, method)
 
     def member(job: Job) -> Answer:
         if picks is None:
@@ -109,10 +116,7 @@ def _cumulant(
         converged &= job.problem.evidence_is_valid() & jnp.isfinite(values).all()
         return or_nan(converged, values), converged
 
-    directions = size ** (order - 1) if picks is None else len(picks.directions)
-    answer_size = size**order if picks is None else picks.last.size
-    workspace = 2**order * method.workspace(model) * min(directions, 4) + 4 * answer_size * itemsize
-    return job.map(member, workspace, answer_size)
+    return job.map(member, *_sizes(method, order, job.problem.model, picks))
 
 
 def _whole(method: Method, order: int, job: Job, stopping: Stopping) -> Answer:

@@ -14,6 +14,7 @@ def rows(settings):
 
 
 def compare(case, model, dense):
+    @jax.jit
     def solve(model):
         return mf.infer(model, mf.TAP())
 
@@ -22,7 +23,7 @@ def compare(case, model, dense):
         "Gradient of a loss on the means": jax.jit(jax.grad(lambda m: (solve(m).mean ** 2).sum())),
     }
     if dense:
-        calls["Covariance"] = lambda model: mf.covariance(model, mf.TAP())
+        calls["Covariance"] = jax.jit(lambda model: mf.covariance(model, mf.TAP()))
     base, *times = warm(*(lambda call=call: call(model) for call in [solve, *calls.values()]))
     ratios = {name: f"{time / base:.1f}×" for name, time in zip(calls, times)}
     return {"Model": case, "Solve, ms": ms(base), **ratios}

@@ -1,19 +1,34 @@
-"""What a JAX user writes today."""
+"""What a JAX user writes today: a damped loop for each equation, run to 1e-5."""
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.nn import log_softmax, logsumexp, sigmoid, softmax
+from jax.ops import segment_sum
 
 
-def damped_tap(h, w, tol=1e-5):
-    squares = w * w
-
+def settle(update, start, rate=0.5):
     def step(state):
-        mean, _, steps = state
-        new = jnp.tanh(h + w @ mean - mean * (squares @ (1 - mean**2)))
-        return (mean + new) / 2, jnp.max(jnp.abs(new - mean)), steps + 1
+        change = update(state[0]) - state[0]
+        return state[0] + rate * change, jnp.max(jnp.abs(change)), state[2] + 1
 
-    start = jnp.tanh(h), jnp.float32(1), 0
-    return jax.lax.while_loop(lambda state: (state[1] > tol) & (state[2] < 5000), step, start)[0]
+    first = start, jnp.ones((), start.dtype), 0
+    return lax.while_loop(lambda state: (state[1] > 1e-5) & (state[2] < 5000), step, first)[0]
+
+
+def batched(function):
+    """Return each way to map it over a batch, of which the fastest counts."""
+
+    def in_chunks(*arrays):
+        width = max(2, 2**16 // arrays[-1][0].size)
+        return lax.map(lambda member: function(*member), arrays, batch_size=width)
+
+    def in_turn(*arrays):
+        return lax.map(lambda member: function(*member), arrays)
+
+    return [jax.jit(mapped) for mapped in (in_chunks, in_turn, jax.vmap(function))]
 
 
 def full_precision():
@@ -21,5 +36,200 @@ def full_precision():
     return jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest")
 
 
-batched_tap = jax.jit(jax.vmap(damped_tap))
-shared_matrix_tap = jax.jit(jax.vmap(damped_tap, (0, None)))
+def naive(h, w):
+    return settle(lambda m: jnp.tanh(h + w @ m), jnp.tanh(h))
+
+
+def tap_update(h, w, squares, m):
+    return jnp.tanh(h + w @ m - m * (squares @ (1 - m**2)))
+
+
+def tap(h, w):
+    return settle(partial(tap_update, h, w, w * w), jnp.tanh(h))
+
+
+def clamped_tap(h, w):
+    def branch(fixed):
+        field, rest = h[4:] + fixed @ w[:4, 4:], w[4:, 4:]
+        m = tap(field, rest)
+        entropy = jnp.sum(jax.scipy.special.entr(jnp.stack([1 + m, 1 - m]) / 2))
+        m, v = jnp.append(fixed, m), 1 - m**2
+        return m, entropy + h @ m + m @ w @ m / 2 + v @ rest**2 @ v / 4
+
+    means, log_z = jax.vmap(branch)(all_spins(4, h.dtype))
+    return softmax(log_z) @ means
+
+
+def all_spins(n, dtype):
+    return (2 * (jnp.arange(2**n)[:, None] >> jnp.arange(n) & 1) - 1).astype(dtype)
+
+
+def unrolled_tap(steps, h, w):
+    def step(m, _):
+        return (m + tap_update(h, w, w * w, m)) / 2, None
+
+    return lax.scan(step, jnp.tanh(h), length=steps)[0]
+
+
+def tap_covariance(h, w):
+    m = tap(h, w)
+    own = 1 / (1 - m**2) + w**2 @ (1 - m**2)
+    return jnp.linalg.inv(jnp.diag(own) - w - 2 * w**2 * jnp.outer(m, m))
+
+
+def third_order(h, w):
+    def terms(m):
+        v, loop = 1 - m**2, w * (1 - m**2)
+        pairs = m @ w @ m / 2 + v @ w**2 @ v / 4 + (m * v) @ w**3 @ (m * v) / 3
+        return pairs + jnp.sum(loop @ loop * loop.T) / 6
+
+    return settle(lambda m: jnp.tanh(h + jax.grad(terms)(m)), jnp.tanh(h))
+
+
+def expectation_propagation(h, w):
+    def update(sites):
+        covariance = jnp.linalg.inv(jnp.diag(sites[0]) - w)
+        mean, variance = covariance @ sites[1], jnp.diagonal(covariance)
+        m = jnp.tanh(h + mean / variance - sites[1])
+        change = jnp.stack([1 / (1 - m**2) - 1 / variance, m / (1 - m**2) - mean / variance])
+        return sites + change
+
+    sites = settle(update, jnp.stack([1 + jnp.abs(w).sum(axis=1), 0 * h]))
+    return jnp.linalg.solve(jnp.diag(sites[0]) - w, sites[1])
+
+
+def dense_propagation(h, w):
+    slopes = jnp.tanh(w)
+
+    def update(messages):
+        return jnp.arctanh(slopes * jnp.tanh((h + messages.sum(axis=0))[:, None] - messages.T))
+
+    return jnp.tanh(h + settle(update, 0 * w, 1).sum(axis=0))
+
+
+def sparse_tap(h, edges, w):
+    source, target, w = edges.T.ravel(), edges[:, ::-1].T.ravel(), jnp.tile(w, 2)
+
+    def update(m):
+        pull = w * m[source] - m[target] * w**2 * (1 - m[source] ** 2)
+        return jnp.tanh(h + segment_sum(pull, target, len(h)))
+
+    return settle(update, jnp.tanh(h))
+
+
+def sparse_propagation(h, edges, w, chances=1.0):
+    slopes = jnp.tanh(w / chances)
+
+    def field(messages):
+        return h + segment_sum((chances * messages).ravel(), edges.T.ravel(), len(h))
+
+    def update(messages):
+        return jnp.arctanh(slopes * jnp.tanh(field(messages)[edges.T] - messages)[::-1])
+
+    return jnp.tanh(field(settle(update, jnp.zeros((2, len(w)), w.dtype), 1)))
+
+
+def triples_naive(h, triples, w):
+    force = jax.grad(lambda m: w @ m[triples].prod(axis=1))
+    return settle(lambda m: jnp.tanh(h + force(m)), jnp.tanh(h))
+
+
+def rbm_naive(visible_bias, hidden_bias, w):
+    hidden = settle(
+        lambda u: sigmoid(hidden_bias + sigmoid(visible_bias + w @ u) @ w), sigmoid(hidden_bias), 1
+    )
+    return jnp.append(sigmoid(visible_bias + w @ hidden), hidden)
+
+
+def potts_mean_field(order, h, w):
+    w = w.swapaxes(1, 2)
+
+    def terms(q):
+        pulls = jnp.einsum("iajb,jb->iaj", w, q)
+        means = jnp.einsum("iaj,ia->ij", pulls, q)
+        squares = jnp.einsum("ia,iajb,jb->", q, w**2, q) + jnp.sum(means**2)
+        second = squares / 4 - jnp.einsum("iaj,ia->", pulls**2, q) / 2
+        return means.sum() / 2 + (second if order == 2 else 0)
+
+    return settle(lambda q: softmax(h + jax.grad(terms)(q)), softmax(h))
+
+
+def table_propagation(h, edges, tables):
+    def field(messages):
+        return h + segment_sum(messages.reshape(-1, h.shape[1]), edges.T.ravel(), len(h))
+
+    def update(messages):
+        first, second = field(messages)[edges.T] - messages
+        sent = logsumexp(tables + second[:, None], 2), logsumexp(tables + first[..., None], 1)
+        return log_softmax(jnp.stack(sent))
+
+    return softmax(field(settle(update, jnp.zeros((2, *tables.shape[:2]), h.dtype), 1)))
+
+
+def permanent_propagation(weights):
+    def reply(odds, axis):
+        return 1 / (odds.sum(axis, keepdims=True) - odds)
+
+    def update(logs):
+        logs = jnp.log(reply(weights * reply(weights * jnp.exp(logs), 1), 0))
+        return logs - logs.mean()
+
+    odds = weights * jnp.exp(settle(update, 0 * weights, 1))
+    return odds / odds.sum(axis=1, keepdims=True)
+
+
+def enumeration(h, w):
+    spins = all_spins(len(h), h.dtype)
+    return softmax(spins @ h + jnp.sum(spins @ w * spins, axis=1) / 2) @ spins
+
+
+def strip(columns, h, edges, w):
+    """Exact means of a grid, by summing out one spin at a time from a table over a row."""
+    h, (across, down) = h.reshape(-1, columns), jnp.split(w, [len(h) - len(h) // columns])
+    across = jnp.pad(across.reshape(len(h), -1), ((0, 0), (1, 0)))
+    down, s = jnp.pad(down.reshape(-1, columns), ((1, 0), (0, 0))), jnp.array([-1, 1], h.dtype)
+
+    def add_row(table, row):
+        for c in range(columns):
+            table = table.reshape(-1, 2 if c else 1, 2, 2 ** (columns - c - 1))
+            pull = row[2][c] * s[:, None]
+            table = jnp.logaddexp(table[:, :, :1] - pull, table[:, :, 1:] + pull)
+            table += (row[0][c] + (row[1][c] * s[:, None, None] if c else 0)) * s[:, None]
+        return table.ravel() - lax.stop_gradient(table.max()), None
+
+    def log_z(h):
+        return logsumexp(lax.scan(add_row, jnp.zeros(2**columns, h.dtype), (h, across, down))[0])
+
+    return jax.grad(log_z)(h).ravel()
+
+
+def dense_chains(count, sweeps, h, w):
+    def update(spins, inputs):
+        i, key = inputs
+        up = jax.random.bernoulli(key, sigmoid(2 * (h[i] + w[i] @ spins)))
+        return spins.at[i].set(2 * up.astype(h.dtype) - 1), None
+
+    steps = (
+        jnp.tile(jnp.arange(len(h)), sweeps),
+        jax.random.split(jax.random.key(0), sweeps * len(h)),
+    )
+    return lax.scan(update, jnp.ones((len(h), count), h.dtype), steps)[0].T
+
+
+def sparse_chains(count, sweeps, colours, h, edges, w):
+    source, target, w = edges.T.ravel(), edges[:, ::-1].T.ravel(), jnp.tile(w, 2)[:, None]
+
+    def sweep(spins, key):
+        noise = jax.random.uniform(key, spins.shape, h.dtype, -1)
+        for colour in 0, 1:
+            up = noise < jnp.tanh(h[:, None] + segment_sum(w * spins[source], target, len(h)))
+            spins = jnp.where(colours[:, None] == colour, 2 * up.astype(h.dtype) - 1, spins)
+        return spins, None
+
+    keys = jax.random.split(jax.random.key(0), sweeps)
+    return lax.scan(sweep, jnp.ones((len(h), count), h.dtype), keys)[0].T
+
+
+def tap_inversion(mean, covariance):
+    precision = jnp.linalg.inv(covariance) * (1 - jnp.eye(len(mean), dtype=mean.dtype))
+    return -2 * precision / (1 + jnp.sqrt(1 - 8 * jnp.outer(mean, mean) * precision))

@@ -50,6 +50,10 @@ def infer(
     tol: Tol = None,
     max_steps: MaxSteps = None,
     json: Json = False,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Write the answer's arrays, as .npz."),
+    ] = None,
     pr: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write log10 Z in the UAI format.")
     ] = None,
@@ -63,7 +67,7 @@ def infer(
         from mfjax.cli.inference import Outputs, Request, run
 
         request = Request(method, clamp, restarts, tol, max_steps, estimate)
-        status = run(model, evidence, request, Outputs(json, pr, mar, plot))
+        status = run(model, evidence, request, Outputs(json, output, pr, mar, plot))
     raise typer.Exit(status)
 
 

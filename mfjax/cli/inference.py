@@ -13,7 +13,7 @@ from mfjax.cli.session import DONE, NOT_CONVERGED, complain, inert
 from mfjax.inference import infer
 from mfjax.io import load
 from mfjax.io.uai_queries import format_mar, format_pr, load_evidence
-from mfjax.jobs import prepare
+from mfjax.jobs import batch_count, prepare
 from mfjax.methods.base import Method, Result
 from mfjax.methods.mixtures.clamped import Clamped
 from mfjax.methods.mixtures.restarted import with_restarts
@@ -38,6 +38,7 @@ class Request(NamedTuple):
 
 class Outputs(NamedTuple):
     as_json: bool
+    arrays: Path | None
     pr: Path | None
     mar: Path | None
     plot: Path | None
@@ -45,11 +46,13 @@ class Outputs(NamedTuple):
 
 def run(path: Path, evidence_path: Path | None, request: Request, outputs: Outputs) -> int:
     named = None if request.method is None else method_named(request.method)
-    check_outputs([path, evidence_path], [outputs.pr, outputs.mar], outputs.plot)
+    check_outputs([path, evidence_path], list(outputs[1:4]), outputs.plot)
     model, evidence = read_problem(path, evidence_path)
     result, error = _solve(model, evidence, named, request)
     if result.contradiction.all() and result.log_z.size:
         raise contradiction(path, evidence_path)
+    # The arrays mark the members that failed. The other files could not.
+    write_together((outputs.arrays, lambda file: np.savez(file, **_as_arrays(result, error))))
     if result.converged.all():
         write_together(
             (outputs.pr, lambda file: file.write(format_pr(result).encode())),
@@ -58,10 +61,13 @@ def run(path: Path, evidence_path: Path | None, request: Request, outputs: Outpu
         )
 
     answer = result, error, model
-    print(json.dumps(_as_object(*answer)) if outputs.as_json else _as_text(*answer))
+    if outputs.as_json or not outputs.arrays:
+        print(json.dumps(_as_object(*answer)) if outputs.as_json else _as_text(*answer))
+    else:
+        print(result)
     if result.converged.all():
         return DONE
-    complain(_failure(result) + (" No answer file was written." if any(outputs[1:]) else ""))
+    complain(_failure(result) + (" No answer file was written." if any(outputs[2:]) else ""))
     return NOT_CONVERGED
 
 
@@ -74,20 +80,17 @@ def _solve(
         method = Clamped(method.method if isinstance(method, Clamped) else method, request.clamp)
     method = with_restarts(method, model, request.restarts, anneal=True)
 
-    def solve(model: Model, evidence: Any) -> tuple[Result, Any]:
+    def solve(problem: Problem) -> tuple[Result, Any]:
+        model, evidence = problem[:2]
         result = infer(model, method, evidence, tol=request.tol, max_steps=request.max_steps)
         error = errors_of([result], model, evidence, default)[0] if request.estimate else None
         return dataclasses.replace(result, factor_marginals=None, messages=None), error
 
+    problem = Problem(model, evidence)
     member_bytes = model.member_bytes + 8 * int(model.state_counts.sum())
-    with progress_bar(method.name, 1, True) as advance:
-        return stream(
-            solve,
-            (model, evidence),
-            Problem(model, evidence).ranks[:2],
-            PIECE_BYTES // member_bytes,
-            advance,
-        )
+    pieces = -(-batch_count(problem, problem.ranks) * member_bytes // PIECE_BYTES)
+    with progress_bar(method.name, 1 if pieces > 1 else None, True) as advance:
+        return stream(solve, problem, problem.ranks, pieces, advance=advance)
 
 
 def read_problem(path: Path, evidence_path: Path | None) -> tuple[Model, np.ndarray | None]:
@@ -111,6 +114,12 @@ def plain(values: Any) -> Any:
     """Convert to lists, with None for the numbers that JSON does not have."""
     values = np.asarray(values)
     return np.where(np.isfinite(values), values, np.array(None)).tolist()
+
+
+def _as_arrays(result: Result, error: Any) -> dict[str, Any]:
+    names = "mean", "marginals", "log_z", "converged", "steps", "residual"
+    arrays = {name: getattr(result, name) for name in names} | {"method": result.method.name}
+    return arrays if error is None else arrays | {"estimated_error": error}
 
 
 def _as_object(result: Result, error: Any, model: Model) -> dict[str, Any]:

@@ -1,13 +1,15 @@
 """Our own format: a NumPy archive of a model's arguments, with a version and no pickle."""
 
+import os
+import struct
 import zipfile
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
-from mfjax.arrays import first_true
 from mfjax.io.files import array_errors
 from mfjax.models.base import Model
 from mfjax.models.factor_graph import FactorGraph, unstack
@@ -17,7 +19,7 @@ from mfjax.models.matchings import Matchings
 from mfjax.models.potts import Potts
 from mfjax.models.rbm import RBM
 from mfjax.models.sparse_ising import SparseIsing
-from mfjax.solve.memory import require_memory
+from mfjax.solve.memory import first_where, is_streamed, require_memory
 
 FORMAT_VERSION = 1
 
@@ -84,24 +86,46 @@ def _lists(kind: type[Model], arrays: dict[str, np.ndarray]) -> dict[str, list]:
 
 
 def _read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """An array too large to hold is left in the file, from which `infer` streams it."""
     with path.open("rb") as file:
         with array_errors():
-            size = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
-        require_memory(3 * size, "Reading it", "Save the batch in parts.")
+            archive = NpzFile(file, allow_pickle=False)
+            members = {
+                member.filename.removesuffix(".npy"): member for member in archive.zip.infolist()
+            }
+            mapped = {name: _mapped(path, member) for name, member in members.items()}
+        size = sum(members[name].file_size for name in members if mapped[name] is None)
+        require_memory(3 * size, "Reading it", "Save the batch in parts, or uncompressed.")
         with array_errors():
             return {
-                name: np.asarray(array) for name, array in NpzFile(file, allow_pickle=False).items()
+                name: np.asarray(archive[name] if mapped[name] is None else mapped[name])
+                for name in members
             }
+
+
+def _mapped(path: Path, member: zipfile.ZipInfo) -> np.ndarray | None:
+    if member.compress_type != zipfile.ZIP_STORED or not is_streamed(member.file_size):
+        return None
+    with path.open("rb") as file:
+        file.seek(member.header_offset)
+        file.seek(sum(struct.unpack("<26x2H", file.read(30))), os.SEEK_CUR)  # its name and extras
+        np.lib.format.read_magic(file)
+        shape, by_column, dtype = np.lib.format.read_array_header_1_0(file)
+        order: Any = "F" if by_column else "C"
+        return np.memmap(path, dtype, "r", file.tell(), shape, order) if dtype.kind == "f" else None
 
 
 def _check_finite(kind: type[Model], arrays: dict[str, np.ndarray]) -> None:
     for name, array in arrays.items():
         if array.dtype.kind == "f":
             may_forbid = kind is FactorGraph or (kind, name) == (Potts, "h")
-            wrong = ~np.isfinite(array) & ~((array == -np.inf) & may_forbid)
-            if wrong.any():
-                place = first_true(wrong)
+            place = first_where(partial(_is_wrong, may_forbid), array, 0)
+            if place is not None:
                 raise ValueError(
                     f"{name}{list(place)} is {array[place]}, but parameters must be finite. "
                     "Replace it; to fix a variable's state, use evidence."
                 )
+
+
+def _is_wrong(may_forbid: bool, values: np.ndarray) -> np.ndarray:
+    return ~(values < np.inf) if may_forbid else ~np.isfinite(values)

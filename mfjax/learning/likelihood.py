@@ -68,7 +68,7 @@ def has_gaps(model: Model, data: Any) -> bool | None:
     """Say whether some row needs inference of its own; None if that is not known yet."""
     if isinstance(model, Matchings):
         return True
-    return None if is_traced(data) else bool(np.isnan(data).any())
+    return None if is_traced(data) else bool((data != data).any())
 
 
 def clamped_log_z(
@@ -81,12 +81,14 @@ def clamped_log_z(
         known = jnp.where(jnp.isnan(rows), 1, rows)
         return Problem(model).without_nan().model.log_weights(known), allowed
 
-    def one(row: Array) -> tuple[Array, Array]:
-        result = solve_whole(method, model, evidence=model.with_hidden(row))
+    def one(job: tuple[Model, Array]) -> tuple[Array, Array]:
+        result = solve_whole(method, job[0], evidence=model.with_hidden(job[1]))
         return result.log_z, result.converged | result.contradiction
 
     def inferred() -> tuple[Array, Array]:
-        values, sound = map_in_pieces(one, rows, method.workspace(model))
+        values, sound = map_checked(
+            one, (model, rows), (model.ranks, 1), method.workspace(model), 0
+        )
         if isinstance(model, Matchings):
             return values, sound & allowed
         return jnp.where(missing, values, complete()[0]), (sound | ~missing) & allowed

@@ -22,6 +22,7 @@ from mfjax.models.base import Model
 from mfjax.models.problem import Problem
 from mfjax.models.rbm import RBM
 from mfjax.solve.batch import map_in_pieces
+from mfjax.solve.devices import spread_rows
 
 COMPLETION_SWEEPS = 10  # that draw a row's missing values
 
@@ -135,7 +136,7 @@ class PersistentChains(Objective):
             count = min(count, max(len(rows), 10))
         starts, system = jax.random.choice(key, rows, (count,)), Problem(model).system()
         states = system.completed(key, model.with_hidden(starts))
-        return jax.vmap(system.values_of)(states)[:, : model.visible_size]
+        return spread_rows(jax.vmap(system.values_of)(states)[:, : model.visible_size])
 
     def estimate(
         self, key: Array, model: Model, rows: Rows, weights: Array, memory: Any

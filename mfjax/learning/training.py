@@ -25,6 +25,7 @@ from mfjax.models.base import Model
 from mfjax.models.rbm import RBM
 from mfjax.progress import progress_bar
 from mfjax.solve.batch import batch_shape
+from mfjax.solve.devices import automatic, spread_rows
 
 ROUND = 50  # steps between looks at the held-out rows and the progress bar
 DEFAULT_BATCH = 100  # for the objectives that are noisy anyway
@@ -100,6 +101,7 @@ def train(
         seed: For minibatches and chains.
         progress: Whether to show a bar, on a terminal.
 
+    If the rows of `data` are sharded, each device works on its own and the gradients are added up.
     A step whose inference fails changes no parameter of its member, and is counted in a warning.
     """
     model = model if state is None else state.model
@@ -130,12 +132,14 @@ def train(
         batch_size if batch_size and batch_size < data.shape[-2] else None,
     )
     rows = jnp.asarray(data), jnp.asarray(as_weights(weights, data.shape[-2]), model.dtype)
-    state = state or _begin(plan, model, rows[0], jax.random.PRNGKey(seed))
+    (model, rows, held_out), on_their_devices = automatic((model, rows, held_out))
+    with on_their_devices():
+        state = state or _begin(plan, model, rows[0], jax.random.PRNGKey(seed))
 
     learning_rate = learning_rate or default_rate
     scales = np.ones(steps) if optimizer else learning_rate * (1 - np.arange(steps) / steps)
     records, watch = [], _EarlyStopping(state.model)
-    with progress_bar("Training", steps, progress) as advance:
+    with on_their_devices(), progress_bar("Training", steps, progress) as advance:
         for start in range(0, steps, ROUND):
             count = min(ROUND, steps - start)
             padded = np.resize(scales[start : start + count], ROUND).astype(model.dtype)
@@ -246,7 +250,7 @@ def _round(
         rows, shares = data, weights / cumulative[-1]
         if plan.batch_size:
             marks = jax.random.uniform(draw, (plan.batch_size,), weights.dtype) * cumulative[-1]
-            rows = data[..., jnp.searchsorted(cumulative, marks, side="right"), :]
+            rows = spread_rows(data[..., jnp.searchsorted(cumulative, marks, side="right"), :])
             shares = jnp.full_like(marks, 1 / plan.batch_size)
         state, record = _step(plan, key, state, rows, shares, scales[index])
         return state, jax.tree.map(lambda past, value: past.at[index].set(value), carry[1], record)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from mfjax.arrays import is_traced
 from mfjax.models.base import Model
 from mfjax.models.problem import Problem
 from mfjax.solve.batch import jacobian
@@ -56,8 +57,10 @@ class Result:
         return (self.log_z == -jnp.inf) & (self.residual == 0)
 
     def __repr__(self) -> str:
-        if isinstance(self.log_z, jax.core.Tracer) or not isinstance(self.log_z, jax.Array):
+        if is_traced(self) or not isinstance(self.log_z, jax.Array | np.ndarray | np.generic):
             return f"Result({self.method}, log_z={self.log_z})"
+        if not getattr(self.log_z, "is_fully_addressable", True):
+            return f"Result({self.method}, batch {self.log_z.shape}, across processes)"
         converged, steps = np.asarray(self.converged), np.max(self.steps, initial=0)
         if converged.ndim:
             summary = (

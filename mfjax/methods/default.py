@@ -59,6 +59,11 @@ def _approximations(model: Model) -> Iterator[Option]:
     best, cost = (TAP(), tap) if model.arity > WIDEST_FACTOR else (Bethe(), bethe)
     if _is_dense(model) and not isinstance(model, Potts):
         best, cost = AdaptiveTAP(), 1500 * n**2 + 3 * n**3
+    if (
+        (model.state_counts > 1) & (model.state_counts < model.state_counts.max())
+    ).any():  # no symmetry of the states to break
+        yield best, cost, math.inf
+        return
     for count in (4, 2) if n <= MOST_CLAMPED else ():
         if (branches := Clamped(best, count).runs(model)) <= 16:
             yield Clamped(Phases(best), count), branches * runs * cost, SHORT

@@ -55,7 +55,8 @@ def find_support(problem: Problem, init: Start | None) -> Support:
         network = Bethe().network(problem)
         root = Bethe().find_root(problem, network.silence(), GUIDE)
         field = network.field(root.state)
-        guide = system.mean(field if init is None else system.field_of(init.marginals))
+        given = field if init is None else system.field_of(init.marginals)
+        guide = system.mean(jnp.where(jnp.isnan(given), field, given))
         box, found = _shrink(problem, system.allowed & (field != -jnp.inf), jnp.nan_to_num(guide))
         impossible = root.log_z == -jnp.inf
         return select(

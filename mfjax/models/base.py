@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from mfjax.arrays import is_traced
 from mfjax.solve.batch import batch_shape
+from mfjax.solve.memory import stays_on_host
 
 
 class Model:
@@ -60,7 +61,7 @@ class Model:
         if offset.shape != shape:
             spread = np.broadcast_to if isinstance(offset, np.ndarray) else jnp.broadcast_to
             offset = spread(offset, shape)
-        vars(self).update(offset=on_device(offset))
+        vars(self).update(offset=on_device(offset, dtype))
 
     @property
     def ranks(self) -> Self:
@@ -80,7 +81,7 @@ class Model:
 
     @property
     def dtype(self) -> np.dtype:
-        return jax.tree.leaves(self)[0].dtype
+        return jax.dtypes.canonicalize_dtype(jax.tree.leaves(self)[0].dtype)
 
     @property
     def size(self) -> int:
@@ -186,7 +187,7 @@ class Model:
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
     def __repr__(self) -> str:
-        if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(self)):
+        if not all(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(self)):
             return f"{type(self).__name__}({jax.tree.leaves(self)})"
         batch = f", batch {self.batch_shape}" if self.batch_shape else ""
         return f"{type(self).__name__}({self._describe()}{batch}, {self.dtype})"
@@ -214,7 +215,7 @@ def as_parameters(**named: Any) -> list[Array]:
     """Convert to arrays of one float type: that of the float arrays among them, or JAX's own."""
     arrays = [as_real(name, value) for name, value in named.items()]
     dtype = common_dtype(*named.values())
-    return [on_device(array.astype(dtype)) for array in arrays]
+    return [on_device(array, dtype) for array in arrays]
 
 
 def as_names(names: Any, count: int, what: str) -> tuple[str, ...] | None:
@@ -232,9 +233,13 @@ def common_dtype(*values: Any) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float32 if sizes and max(sizes) <= 4 else np.float64)
 
 
-def on_device(array: Any) -> Array:
-    # `astype` has copied a NumPy array, so the caller cannot change the model through it.
-    return array if isinstance(array, jax.Array) else jax.device_put(array)
+def on_device(array: Any, dtype: np.dtype) -> Array:
+    if isinstance(array, jax.Array):
+        return array if array.dtype == dtype and not array.weak_type else array.astype(dtype)
+    if stays_on_host(array) and jax.dtypes.canonicalize_dtype(array.dtype) == dtype:
+        return array
+    # `astype` copies, so the caller cannot change the model through the array.
+    return jax.device_put(array.astype(dtype))
 
 
 def as_real(name: str, value: Any) -> Any:

@@ -52,7 +52,7 @@ class FactorGraph(Model):
         self._store(
             offset,
             dtype,
-            _tables=[on_device(table.astype(dtype)) for table in tables],
+            _tables=[on_device(table, dtype) for table in tables],
             _structure=Wiring.of(len(cardinalities), cardinalities, entries, *stacks),
         )
 

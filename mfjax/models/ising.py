@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from mfjax.arrays import einsum, first_true, is_traced, matmul
+from mfjax.arrays import einsum, is_sharded, is_traced, matmul
 from mfjax.models.base import as_names, as_parameters, derived
 from mfjax.models.spins import PairCouplings, Scalar, SpinModel, Spins, check_fields
+from mfjax.solve.memory import first_where
 
 _HOST_CHECK_SIZE = 2**16  # below this many couplings, NumPy beats a dispatch and its compilation
 _SLOW_TRANSPOSE = 128  # spins, from which a transposition costs as much as several steps
@@ -113,11 +114,20 @@ def _multiply(matrix: Float[Array, "n n"], vector: Spins) -> Spins:
     return matmul(vector, matrix) if len(vector) < 1024 else matmul(matrix, vector)
 
 
-def _asymmetry(w: np.ndarray) -> Bool[np.ndarray, "*batch n n"]:
+def asymmetry(w: Any) -> Bool[np.ndarray, "*batch n n"] | bool:
     """Mark what rounding cannot explain. NaN is not marked: it fails as a member, on its own."""
-    scale = np.where(np.eye(w.shape[-1], dtype=bool), 0, abs(w)).max(axis=(-2, -1), keepdims=True)
+    large = w.size > _HOST_CHECK_SIZE or is_sharded(w)
+    if large and not is_traced(verdict := _is_symmetric(w)) and verdict:
+        return False
+    arrays: Any = jnp if is_sharded(w) else np
+    w = arrays.asarray(w)
+    if (w == w.mT).all():
+        return False
+    off_diagonal = arrays.where(np.eye(w.shape[-1], dtype=bool), 0, abs(w))
+    scale = off_diagonal.max(axis=(-2, -1), keepdims=True)
     # Generous, because a matrix is often computed in float32 or by inversion, and then converted.
-    return abs(w - w.mT) > 1e-4 * scale + np.finfo(w.dtype).eps
+    with np.errstate(invalid="ignore"):
+        return abs(w - w.mT) > 1e-4 * scale + np.finfo(w.dtype).eps
 
 
 @jax.jit
@@ -125,25 +135,14 @@ def _is_symmetric(w: Float[Array, "*batch n n"]) -> Bool[Array, ""]:
     """Test to rounding, by multiplying from both sides: far cheaper than to transpose."""
     probe = np.random.default_rng(0).uniform(1, 2, w.shape[-1]).astype(w.dtype)
     probe[1::2] *= -1
-    probes = jnp.broadcast_to(probe, w.shape[:-1])
+    probes = jnp.zeros_like(w[..., 0]) + probe  # sharded like `w`
     right, left = matmul(w, probes[..., None])[..., 0], matmul(probes[..., None, :], w)[..., 0, :]
     rounding = 16 * jnp.finfo(w.dtype).eps * jnp.max(abs(right), axis=-1, keepdims=True)
     return ~jnp.any(abs(right - left) > rounding)
 
 
-def first_asymmetry(w: Any) -> tuple[int, ...] | None:
-    if w.size > _HOST_CHECK_SIZE and not is_traced(verdict := _is_symmetric(w)) and verdict:
-        return None
-    w = np.asarray(w)
-    if (w == w.mT).all():
-        return None
-    with np.errstate(invalid="ignore"):
-        wrong = _asymmetry(w)
-    return first_true(wrong) if wrong.any() else None
-
-
 def _check_symmetric(w: Any) -> None:
-    if place := first_asymmetry(w):
+    if place := first_where(asymmetry, w, 2):
         w, (*member, i, j) = np.asarray(w), place
         here, there = (*member, i, j), (*member, j, i)
         raise ValueError(

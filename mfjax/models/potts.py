@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from mfjax.arrays import einsum, first_true, is_traced
+from mfjax.arrays import einsum, is_sharded, is_traced
 from mfjax.models.base import Model, as_names, as_parameters, derived
 from mfjax.models.factor_graph import FactorGraph, FactorTables
-from mfjax.models.factors import FactorSystem, States, conditioned, left_variance
-from mfjax.models.ising import DenseCouplings, first_asymmetry
+from mfjax.models.factors import FactorSystem, States, conditioned
+from mfjax.models.ising import DenseCouplings, asymmetry
 from mfjax.models.wiring import Wiring
+from mfjax.solve.memory import first_where
 
 Pairs = Float[Array, "*batch n n q q"]
 
@@ -51,7 +52,7 @@ class Potts(Model):
                 f"{(n, n, q, q)}. If it is laid out as (N, Q, N, Q), pass w.swapaxes(-3, -2)."
             )
         if not is_traced(given):
-            _check_tables(np.asarray(given if is_traced(w) else w, w.dtype))
+            _check_tables(w if is_sharded(w) else np.asarray(given if is_traced(w) else w))
         self._store(offset, h.dtype, h=h, w=w, _structure=_text(n, q, names, labels))
 
     def labelled(self, names: Any = None, labels: Any = None) -> Self:
@@ -81,7 +82,9 @@ class Potts(Model):
             self.size, self.state_counts.astype(np.int32), np.zeros((0, 3), np.int32)
         )
         w = jnp.where(own_pairs(self.size), 0, _symmetrised(self.w))
-        couplings = DenseTables(wiring, DenseCouplings(as_matrix(w)))
+        centred = w - w.mean(axis=2, keepdims=True)
+        centred -= centred.mean(axis=3, keepdims=True)
+        couplings = DenseTables(wiring, DenseCouplings(as_matrix(w)), as_matrix(centred))
         return conditioned(self.h.T.ravel(), couplings, self.offset, problem)
 
     def log_weights(self, data: Float[Array, "rows n"]) -> Float[Array, " rows"]:
@@ -127,6 +130,7 @@ class DenseTables(NamedTuple):
 
     wiring: Wiring
     indicators: DenseCouplings
+    centred: Float[Array, "nq nq"]  # without additive parts, which would cancel and cost digits
 
     def by_variable(self, values: States) -> Float[Array, "n q"]:
         return values.reshape(-1, self.wiring.size).T
@@ -135,9 +139,11 @@ class DenseTables(NamedTuple):
         return self.indicators.energy(self.by_variable(mean).ravel())
 
     def residual_variance(self, mean: States) -> Float[Array, ""]:
-        n, q = self.by_variable(mean).shape
-        tables = self.indicators.entries.reshape(n, q, n, q).transpose(1, 3, 0, 2)
-        return left_variance(tables, [mean.reshape(q, n, 1), mean.reshape(q, 1, n)]) / 2
+        """Σ_{i<j} ⟨w²⟩ - ⟨⟨w⟩_i²⟩_j - ⟨⟨w⟩_j²⟩_i + ⟨w⟩², which takes one pass for each power."""
+        q, w = self.by_variable(mean), self.centred
+        pulls = einsum("ia,ias->is", q, w.reshape(*q.shape, -1)).reshape(len(q), *q.shape)
+        squares = self.indicators.quadratic(w**2, q.ravel())
+        return (squares + jnp.sum(jnp.sum(pulls * q, axis=2) ** 2)) / 2 - jnp.sum(pulls**2 * q)
 
     def zeros_met(self, mean: States) -> Float[Array, ""]:
         return jnp.zeros_like(mean, shape=())
@@ -168,13 +174,14 @@ def _symmetrised(w: Pairs) -> Pairs:
     return (w + w.swapaxes(-4, -3).mT) / 2
 
 
-def _check_tables(w: np.ndarray) -> None:
-    if (forbidden := w == -np.inf).any():
+def _check_tables(w: Any) -> None:
+    if place := first_where(lambda w: w == -np.inf, w, 4):
         raise ValueError(
-            f"w{list(first_true(forbidden))} is -inf, but a Potts model's couplings are finite. "
+            f"w{list(place)} is -inf, but a Potts model's couplings are finite. "
             "To forbid pairs of states, use a FactorGraph."
         )
-    if place := first_asymmetry(as_matrix(np.where(np.eye(w.shape[-3])[..., None, None], 0, w))):
+    between = ~np.eye(w.shape[-3], dtype=bool)[..., None, None]
+    if place := first_where(lambda w: asymmetry(as_matrix(w * between)), w, 4):
         (i, a), (j, b) = (divmod(index, w.shape[-1]) for index in place[-2:])
         here, there = (*place[:-2], i, j, a, b), (*place[:-2], j, i, b, a)
         raise ValueError(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from mfjax.arrays import first_true, is_traced
+from mfjax.arrays import first_true, is_sharded, is_traced
 
 
 class Problem(NamedTuple):
@@ -52,7 +52,7 @@ def as_evidence(model: Any, values: Any, name: str = "evidence", size: int | Non
     if values is None:
         return None
     size = model.size if size is None else size
-    if is_traced(values):
+    if is_traced(values) or is_sharded(values):
         values = jax.lax.stop_gradient(jnp.asarray(values, model.dtype))
     else:
         try:
@@ -70,11 +70,11 @@ def as_evidence(model: Any, values: Any, name: str = "evidence", size: int | Non
             "Give one value for each, with NaN where it is not observed."
         )
     if not is_traced(values) and not (allowed := is_allowed(model, values)).all():
-        place, spins = first_true(~allowed), model.CODING == (-1, 1)
+        place, spins = first_true(~np.asarray(allowed)), model.CODING == (-1, 1)
         states = "-1 or +1" if spins else f"0 to {model.state_counts[place[-1]] - 1}"
         raise ValueError(
-            f"{name}{list(place)} is {values[place]:g}, but that variable's states are {states}. "
-            "Use NaN where a variable is not observed"
+            f"{name}{list(place)} is {np.asarray(values)[place]:g}, but that variable's states "
+            f"are {states}. Use NaN where a variable is not observed"
             + ("; for 0/1 data, pass 2 * x - 1." if spins else ".")
         )
     return values

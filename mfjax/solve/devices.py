@@ -2,19 +2,50 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
+from mfjax.arrays import is_sharded
 from mfjax.solve.batch import batch_shape, owns_first_axis
+
+
+def automatic(tree: PyTree[Array]) -> tuple[PyTree[Array], Any]:
+    """Leave sharded arrays where they are, but let the compiler place what is made of them.
+
+    Also return the context in which to work on them.
+    """
+    meshes = [leaf.sharding.mesh for leaf in jax.tree.leaves(tree) if is_sharded(leaf)]
+    if not meshes:
+        return tree, nullcontext
+    mesh = Mesh(meshes[0].devices, meshes[0].axis_names, (AxisType.Auto,) * meshes[0].devices.ndim)
+
+    def moved(leaf: Any) -> Any:
+        return (
+            jax.device_put(leaf, NamedSharding(mesh, leaf.sharding.spec))
+            if is_sharded(leaf)
+            else leaf
+        )
+
+    return jax.tree.map(moved, tree), partial(jax.set_mesh, mesh)
+
+
+def spread_rows(rows: Array) -> Array:
+    """Deal the rows of a minibatch out over all the devices at work."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.size <= 1 or mesh.manual_axes or rows.ndim > 2 or len(rows) % mesh.size:
+        return rows
+    return jax.lax.with_sharding_constraint(rows, PartitionSpec(mesh.axis_names))
 
 
 def on_each_device(function: Callable[[Any], Any], tree: PyTree[Array], ranks: PyTree[int]) -> Any:
     """Apply a function of a batch to each device's share of the first batch axis."""
     shardings = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves(tree)]
-    mesh = next((sharding.mesh for sharding in shardings if sharding.mesh.size > 1), None)
+    mesh = next((s.mesh for s in shardings if s.mesh.size > 1 or s.mesh.explicit_axes), None)
     if mesh is None or mesh.manual_axes:
         return function(tree)
 

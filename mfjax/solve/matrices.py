@@ -1,6 +1,7 @@
 """Inverses of dense matrices."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,10 +11,11 @@ from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
-from mfjax.arrays import einsum
+from mfjax.arrays import LANES, einsum
 
-SMALL = 32  # rows, up to which a batch is eliminated side by side, without LAPACK
-LARGE = 512  # rows, past which matrix products beat it
+SMALL = 32  # rows, up to which a matrix is eliminated a row at a time
+MEDIUM = 256  # rows, up to which LAPACK's threads cost more than they gain on a busy machine
+LARGE = 512  # rows, past which matrix products beat LAPACK
 
 Matrix = Float[Array, "n n"]
 
@@ -32,11 +34,9 @@ def _inverse_jvp(primals: Any, tangents: Any) -> tuple[Matrix, Matrix]:
 @jax.custom_jvp
 def positive_inverse(matrix: Matrix) -> tuple[Matrix, Float[Array, ""]]:
     """Return the inverse and ln det of a symmetric matrix; the latter NaN unless it is definite."""
-    if len(matrix) <= SMALL:
-        return _by_elimination(matrix)
-    if len(matrix) <= LARGE:
-        return _through_lapack(_by_cholesky, matrix)
-    return _by_halves(matrix)
+    if len(matrix) <= MEDIUM:
+        return _by_halves(matrix, SMALL, _by_elimination)
+    return _by_halves(matrix, LARGE, partial(_through_lapack, _by_cholesky))
 
 
 @positive_inverse.defjvp
@@ -69,12 +69,14 @@ def _by_cholesky(matrix: Matrix) -> tuple[Matrix, Float[Array, ""]]:
     return einsum("ki,kj->ij", half, half), 2 * jnp.log(jnp.diagonal(factor)).sum()
 
 
-def _by_halves(matrix: Matrix) -> tuple[Matrix, Float[Array, ""]]:
-    half = len(matrix) // 32 * 16
-    first, first_log_det = positive_inverse(matrix[:half, :half])
+def _by_halves(matrix: Matrix, most: int, directly: Callable) -> tuple[Matrix, Float[Array, ""]]:
+    if len(matrix) <= most:
+        return directly(matrix)
+    half = -(-len(matrix) // (2 * LANES)) * LANES
+    first, first_log_det = _by_halves(matrix[:half, :half], most, directly)
     reach = einsum("ij,jk->ik", first, matrix[:half, half:])
     schur = matrix[half:, half:] - einsum("ij,jk->ik", matrix[half:, :half], reach)
-    last, last_log_det = positive_inverse(schur)
+    last, last_log_det = _by_halves(schur, most, directly)
     cross = -einsum("ij,jk->ik", reach, last)
     first -= einsum("ij,kj->ik", cross, reach)
     return jnp.block([[first, cross], [cross.T, last]]), first_log_det + last_log_det

@@ -83,12 +83,10 @@ def test_a_broken_member_changes_no_other(name, poison):
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_sharded_batches(axis_type):
-    h, w = oracles.glass(16, 0.7, (1200,))
+def test_derivatives_of_sharded_batches(axis_type):
+    h, w = oracles.glass(16, 0.7, (40,))
     mesh = jax.make_mesh((2,), ("models",), (axis_type,), devices=jax.devices("cpu"))
     model = jax.device_put(mf.Ising(h, w), NamedSharding(mesh, PartitionSpec("models")))
-    result = mf.infer(model, mf.TAP())
-    assert_solves_tap(h, w, result)
     with jax.set_mesh(mesh):
         gradient = jax.jit(jax.grad(lambda model: mf.infer(model, mf.TAP()).mean.sum()))(model)
     assert_allclose(

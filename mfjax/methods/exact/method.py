@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from mfjax.arrays import is_traced, or_nan
+from mfjax.arrays import or_nan
 from mfjax.errors import TooLargeError
 from mfjax.methods.base import Method, Result, Start
 from mfjax.methods.exact import elimination, layers, matchings, spins
@@ -44,11 +44,7 @@ class Exact(Method):
     observed: frozenset[int] = frozenset()
 
     def adapted(self, model: Model, evidence: Any) -> "Exact":
-        if (
-            evidence is None
-            or is_traced(evidence)
-            or self.log2_work(model) <= math.log2(SLIGHT_WORK)
-        ):
+        if not isinstance(evidence, np.ndarray) or self.log2_work(model) <= math.log2(SLIGHT_WORK):
             return self
         always = ~np.isnan(evidence).reshape(-1, model.size).any(axis=0)
         return _Given(frozenset(np.flatnonzero(always).tolist())) if always.any() else self
