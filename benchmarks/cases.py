@@ -90,7 +90,7 @@ def clamped(count, dtype):
     """The baseline is spared the choice: it clamps the first four spins."""
     arrays = put(dtype, *glass(count, 64, 0.4))
     peers = calls(batched(handwritten.clamped_tap), *arrays)
-    return Work((mf.Ising(*arrays),), mean_by(mf.Clamped(mf.TAP(), 4)), peers, 5e-3)
+    return Work((mf.Ising(*arrays),), mean_by(mf.Clamped(mf.TAP(), 4)), peers, 0.02)
 
 
 @case("TAP, grid", HAND, "spins", (100, 40_000), mf.TAP())

@@ -1,6 +1,5 @@
 """What every public call does around its method: check the request, map it, report failures."""
 
-import math
 import numbers
 import warnings
 from collections.abc import Callable
@@ -11,20 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from mfjax.arrays import byte_count, first_true, is_sharded, is_traced
+from mfjax.arrays import first_true, is_traced
 from mfjax.errors import ConvergenceWarning
 from mfjax.methods.base import Method, Result, Start
 from mfjax.methods.default import default_method
 from mfjax.methods.support import require_fit, require_kinds
 from mfjax.models.base import Model
 from mfjax.models.problem import Problem, as_evidence
-from mfjax.solve.batch import batch_shape, map_members
+from mfjax.solve.batch import batch_count, map_members
 from mfjax.solve.devices import on_each_device
 from mfjax.solve.implicit import Stopping, default_tol
-from mfjax.solve.memory import BLOCK_BYTES, device_bytes, require_memory, stays_on_host
-from mfjax.solve.streaming import core_count, stream
-
-THREAD_BYTES = 2**21  # of workspace, from which a share of a batch is worth a thread
+from mfjax.solve.memory import require_memory
+from mfjax.solve.streaming import run_batch
 
 Sizes = Callable[[], tuple[int, int]]  # a member's workspace in bytes, and its answer in numbers
 
@@ -48,42 +45,17 @@ class Job(NamedTuple):
         return map_checked(function, self, self.ranks, workspace, answer_bytes, with_canonical)
 
     def run(self, function: Callable[["Job"], Any], method: Method, sizes: Sizes) -> Any:
-        """Call a compiled `function` of the batch: whole, on several threads, or streamed."""
+        """Call a compiled `function` of the batch in the best way."""
         model, evidence = self.problem[:2]
-        single = not model.offset.ndim and (evidence is None or evidence.ndim == 1)
-        leaves = [] if single else jax.tree.leaves(self)
-        if single or is_traced(leaves) or any(map(is_sharded, leaves)):
+        if model.offset.size == 1 and (evidence is None or evidence.size == model.size):
             return function(self)
         require_fit(model, method)
-        count, (workspace, answer_size) = batch_count(self, self.ranks), sizes()
-        answer_bytes, on_cpu = answer_size * model.dtype.itemsize, jax.default_backend() == "cpu"
-        threads = min(core_count() if on_cpu else 2, device_bytes() // (4 * workspace + 1) + 1)
-        if any(map(stays_on_host, leaves)):
-            require_memory(
-                count * answer_bytes, "The answer", "Take the batch in parts.", host=True
-            )
-            pieces = -(-(byte_count(leaves) + count * answer_bytes) // BLOCK_BYTES)
-            return stream(function, self, self.ranks, pieces, threads)
-        threads = min(threads, count * workspace // THREAD_BYTES)
-        if not on_cpu or threads < 2 or 4 * count * answer_bytes > device_bytes():
-            return function(self)
-        return jax.device_put(stream(function, self, self.ranks, threads, threads))
+        workspace, answer_size = sizes()
+        return run_batch(function, self, self.ranks, workspace, answer_size * model.dtype.itemsize)
 
     @property
     def ranks(self) -> "Job":
         return Job(self.problem.ranks, self.init and self.init.ranks)
-
-
-def batch_count(tree: Any, ranks: Any) -> int:
-    try:
-        return math.prod(batch_shape(tree, ranks))
-    except ValueError:
-        shapes = jax.tree.map(lambda leaf, rank: leaf.shape[: leaf.ndim - rank], tree, ranks)
-        found = {s for s in jax.tree.leaves(shapes, lambda s: type(s) is tuple) if s}
-        raise ValueError(
-            f"The batch axes of the model and the other arguments do not broadcast: {found}. "
-            "Give each leading axis one length, or length 1 to share along it."
-        ) from None
 
 
 def map_checked(
@@ -121,7 +93,7 @@ def prepare(
     require_kinds(model, method)
     evidence = as_evidence(model, evidence)
     if method is None:
-        members = batch_count(Problem(model, evidence), Problem(model, evidence).ranks)
+        members = batch_count((model.offset, evidence), (0, None if evidence is None else 1))
         method = default_method(model, evidence, solves * members)
     if tol is not None and (is_traced(tol) or not tol >= 0):
         raise ValueError(f"tol must be a plain number from 0 up, such as 1e-5, not {tol}.")

@@ -87,10 +87,10 @@ def couplings(axes: Axes, model: Ising | Potts) -> None:
 
 def moments(axes: Axes, data: Any, samples: Any) -> None:
     """Draw the means and covariances of a model's samples against those of complete data."""
-    rows = [np.asarray(part, float) for part in (data, samples)]
-    pairs = np.triu_indices(rows[0].shape[1], 1)
-    axes.scatter(*(np.cov(part.T)[pairs] for part in rows), s=8, alpha=0.6, label="covariances")
-    axes.scatter(*(part.mean(axis=0) for part in rows), s=16, label="means")
+    x, y = np.asarray(data, float), np.asarray(samples, float)
+    pairs = np.triu_indices(x.shape[1], 1)
+    axes.scatter(np.cov(x.T)[pairs], np.cov(y.T)[pairs], s=8, alpha=0.6, label="covariances")
+    axes.scatter(x.mean(axis=0), y.mean(axis=0), s=16, label="means")
     axes.axline((0, 0), slope=1, color="0.8", zorder=0)
     axes.set(xlabel="data", ylabel="model")
     axes.legend(frameon=False)
@@ -127,7 +127,8 @@ def contact_map(axes: Axes, scores: Any, known: Any = None, separation: int = 4)
     best = np.argsort(-scores[i, j])[: len(scores)][::-1]
     size = min(60, 25_000 / len(scores) ** 1.6)
     if known is not None:
-        axes.scatter(*(np.argwhere(known).T + 1), s=2 * size, color="0.8", marker="s", lw=0)
+        x, y = np.nonzero(known)
+        axes.scatter(x + 1, y + 1, s=2 * size, color="0.8", marker="s", lw=0)
     x, y = np.append(i[best], j[best]), np.append(j[best], i[best])
     dots = axes.scatter(x + 1, y + 1, s=size, c=scores[x, y], cmap="viridis_r", lw=0)
     axes.figure.colorbar(dots, ax=axes, label="score")
@@ -141,7 +142,7 @@ def leaves(axes: Axes, mean: Sequence[float], methods: Sequence[Method], w: Any 
 
     The coordinates are the true ⟨s₁⟩ and ⟨s₁s₂⟩, so the exact leaf is a vertical line.
     """
-    matrices = np.linspace(*w, 201)[:, None, None] * (1 - np.eye(2))
+    matrices = np.linspace(w[0], w[1], 201)[:, None, None] * (1 - np.eye(2))
     for method in (Exact(), *methods):
         found = geometry.to_expectation(geometry.leaf_a(mean, matrices, method))
         style: Any = {"color": "black"} if method == Exact() else {}

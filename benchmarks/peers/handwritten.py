@@ -22,7 +22,9 @@ def batched(function):
     """Return each way to map it over a batch, of which the fastest counts."""
 
     def in_chunks(*arrays):
-        width = max(2, 2**16 // arrays[-1][0].size)
+        # With a remainder, two batched LAPACK calls could run at once, and deadlock.
+        widths = range(max(2, 2**16 // arrays[-1][0].size), 0, -1)
+        width = next(width for width in widths if len(arrays[0]) % width == 0)
         return lax.map(lambda member: function(*member), arrays, batch_size=width)
 
     def in_turn(*arrays):

@@ -91,7 +91,8 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
         with array_errors():
             archive = NpzFile(file, allow_pickle=False)
             members = {
-                member.filename.removesuffix(".npy"): member for member in archive.zip.infolist()
+                member.filename.removesuffix(".npy"): member
+                for member in zipfile.ZipFile(file).infolist()
             }
             mapped = {name: _mapped(path, member) for name, member in members.items()}
         size = sum(members[name].file_size for name in members if mapped[name] is None)

@@ -46,7 +46,7 @@ def as_table(data: Any, categorical: bool | None = None) -> Table:
         return data
     names = tuple(map(str, data.columns)) if hasattr(data, "columns") else None
     try:
-        cells = np.ma.asarray(data)
+        cells: np.ndarray = np.ma.asarray(data)
     except ValueError:
         raise ValueError(
             "data is not a table: it is ragged. Give all its rows one length."

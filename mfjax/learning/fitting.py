@@ -156,7 +156,7 @@ def _usual_stage(table: Table) -> str:
 def _check(table: Table, penalty: float | None, stage: str | None, l1: bool) -> None:
     rows, columns = table.values.shape
     if table.allowed is not None:
-        require_room(*table.allowed.shape, np.float32, matrices=40)
+        require_room(columns, table.allowed.shape[1], np.float32, matrices=40)
         if l1:
             raise ValueError("The L1 penalty is for binary data. Leave it out for categories.")
     if stage not in (None, *STAGES):

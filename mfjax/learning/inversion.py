@@ -1,5 +1,6 @@
 """Learning by linear response: the model whose Hessian is the data's inverse covariance."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from mfjax.arrays import finite_part, is_traced, largest, select
+from mfjax.arrays import finite_part, is_sharded, is_traced, largest, select
 from mfjax.jobs import as_mean, map_checked
 from mfjax.learning.closed_forms import Matrix, Solution, bethe_solution
 from mfjax.learning.statistics import Indicators, Spins, statistics_of
@@ -18,6 +19,7 @@ from mfjax.methods.base import Method
 from mfjax.methods.bethe.method import Bethe
 from mfjax.methods.plefka.method import Plefka
 from mfjax.methods.support import require_fit
+from mfjax.models.base import as_real
 from mfjax.models.ising import Ising
 from mfjax.models.potts import Potts
 from mfjax.models.problem import Problem
@@ -27,6 +29,7 @@ from mfjax.solve.implicit import Root, Stopping, default_tol
 from mfjax.solve.linear import conjugate_residuals, jacobian_of
 from mfjax.solve.loop import iterate
 from mfjax.solve.matrices import positive_inverse
+from mfjax.solve.streaming import run_batch
 
 MAX_STEPS = 300
 
@@ -60,8 +63,8 @@ def invert(
         diagonal: Whether to match the variances too, by couplings of each variable to itself that
             are then folded into the fields.
     """
-    shape = jnp.shape(mean) if is_traced(mean) else np.shape(np.asarray(mean, object))[-2:]
-    pairs = getattr(covariance, "shape", None) or np.asarray(covariance, object).shape
+    mean, covariance = as_real("mean", mean), as_real("covariance", covariance)
+    shape, pairs = mean.shape, covariance.shape
     is_potts = len(shape) > 1 and pairs[-4:] == (shape[-2], shape[-2], shape[-1], shape[-1])
     if not (isinstance(method, Plefka) and method.order > 0) and (is_potts or method != Bethe()):
         raise ValueError(
@@ -75,8 +78,13 @@ def invert(
         raise ValueError(f"With the mean as h and the covariance as w: {error}") from None
     as_mean(moments, moments.h[..., 1] if moments.h.shape[-1] == 2 and is_potts else mean)
     require_fit(moments, method)
-    found, singular = _invert(method, diagonal, moments, jnp.asarray(shrinkage, moments.dtype))
-    if not is_traced(singular) and singular.any():
+    job, size = (moments, shrinkage * np.ones((), moments.dtype)), _matrix_bytes(moments)
+    solve = partial(_invert, method, diagonal)
+    found, singular = run_batch(solve, job, (moments.ranks, 0), 16 * size, size)
+    if (
+        not is_traced(singular)
+        and np.asarray(singular.any() if is_sharded(singular) else singular).any()
+    ):
         raise ValueError(
             "The covariance is singular, as it is when a variable copies others or there are too "
             "few samples. Pass shrinkage=0.05 or so, or use fit on the data."
@@ -84,16 +92,22 @@ def invert(
     return found
 
 
+def _matrix_bytes(moments: Any) -> int:
+    return math.prod(moments.w.shape[-moments.RANKS["w"] :]) * moments.dtype.itemsize
+
+
 @partial(jax.jit, static_argnums=(0, 1))
 def _invert(
-    method: Method, diagonal: bool, moments: Ising | Potts, shrinkage: Array
+    method: Method, diagonal: bool, job: tuple[Ising | Potts, Array]
 ) -> tuple[Inversion, Bool[Array, " *batch"]]:
     def member(job: tuple[Any, Array]) -> tuple[Inversion, Array]:
         found, singular = invert_member(method, diagonal, job[0].h, job[0].w, job[1])
         return found, singular & ~Problem(job[0]).has_nan()
 
-    size = int(np.prod(moments.w.shape[-moments.ranks.w :])) * moments.dtype.itemsize
-    return map_checked(member, (moments, shrinkage), (moments.ranks, 0), 16 * size, size)
+    size = _matrix_bytes(job[0])
+    return map_checked(
+        member, (job[0], job[1].astype(job[0].dtype)), (job[0].ranks, 0), 16 * size, size
+    )
 
 
 def invert_member(
@@ -134,11 +148,11 @@ def _plefka(method: Plefka, moments: _Moments) -> Solution:
     w, unsolved = -precision, jnp.zeros_like(precision, bool)
     if method.order > 1:
         w, unsolved = statistics.closed_form(precision)
-    if method.order > statistics.CLOSED_ORDER:
+    if method.order > statistics.closed_order:
         stopping = Stopping(default_tol(w.dtype), MAX_STEPS)
         w = implicit.solve(_Coupled(method), stopping, moments, jax.lax.stop_gradient(w)).state
     force, hessian = _response(method, statistics, w)
-    if method.order > statistics.CLOSED_ORDER:
+    if method.order > statistics.closed_order:
         mismatch = jnp.abs(statistics.between(hessian) + precision)
         unsolved = mismatch > 100 * stopping.tol * (1 + jnp.abs(w))
     return w, force, hessian, unsolved
@@ -166,7 +180,7 @@ class _Coupled:
     method: Plefka
 
     def update(self, problem: _Moments, state: Matrix) -> Matrix:
-        statistics, closed = problem.statistics, Plefka(problem.statistics.CLOSED_ORDER)
+        statistics, closed = problem.statistics, Plefka(problem.statistics.closed_order)
         whole, lower = (_response(method, statistics, state)[1] for method in (self.method, closed))
         higher = statistics.between(whole - lower)
         return statistics.closed_form(problem.precision + (higher + higher.T) / 2)[0]

@@ -37,7 +37,10 @@ class Spins(NamedTuple):
     given: Float[Array, " n"]
     constant: Bool[Array, " n"]
 
-    CLOSED_ORDER = 2  # type: ignore[misc]
+    @property
+    def closed_order(self) -> int:
+        """The order that `closed_form` inverts."""
+        return 2
 
     @property
     def mean(self) -> Vector:
@@ -93,7 +96,9 @@ class Indicators(NamedTuple):
 
     given: Float[Array, "n q"]
 
-    CLOSED_ORDER = 1  # type: ignore[misc]
+    @property
+    def closed_order(self) -> int:
+        return 1
 
     @property
     def mean(self) -> Vector:

@@ -80,10 +80,12 @@ def _cycles(variance: Vector, w: Matrix, hint: Vector) -> tuple[Scalar, Matrix, 
     trial = jnp.minimum(jnp.where(hint > 0, hint, 1) * onsager, dominant)
     start = _Fit(dominant, high, jnp.zeros_like(w), high, trial, dominant, jnp.int32(0), high > 0)
     fit = iterate(_stepper, scaled, start)
+    # So near the minimum, the last step can be taken to first order.
+    symmetric = fit.inverse - einsum("ij,jk->ik", fit.inverse * (fit.safe - fit.shift), fit.inverse)
     # From the symmetric form, without dividing by a variance that may be 0.
-    reach = einsum("ij,jk->ik", root * fit.inverse * root[:, None], w)
-    inverse = (jnp.eye(len(w), dtype=w.dtype) + reach) / (1 + fit.shift)
-    return fit.value, inverse, finite_part(fit.shift / onsager)
+    reach = einsum("ij,jk->ik", root * symmetric * root[:, None], w)
+    inverse = (jnp.eye(len(w), dtype=w.dtype) + reach) / (1 + fit.safe)
+    return fit.value, inverse, finite_part(fit.safe / onsager)
 
 
 @_cycles.defjvp
@@ -108,9 +110,9 @@ def _stepper(scaled: Matrix) -> Callable[[_Fit], _Fit]:
         # The bold step is Newton's for 1 / diagonal, which is nearly linear in the shift.
         bold = old.trial + matmul(metric, diagonal * excess)
         safe = old.trial + newton / (1 + jnp.sqrt(jnp.abs(inner(excess, newton))))
-        near, steps = old.error < jnp.sqrt(eps), old.steps + 1
+        steps = old.steps + 1
         better = jnp.isfinite(value) & ((value < old.value) | (error < old.error / 2))
-        running = (steps < MAX_STEPS) & ~(better & (error < 8 * eps) | near)
+        running = (steps < MAX_STEPS) & ~(better & (error < jnp.sqrt(eps)))
         new = _Fit(old.trial, value, inverse, error, bold, safe, steps, running)
         running &= largest(old.trial - old.safe) > eps * largest(old.safe)
         back = old._replace(trial=old.trial + (old.safe - old.trial) * RETREAT, steps=steps)

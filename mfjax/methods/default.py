@@ -5,6 +5,7 @@ Costs are in the unit of `Exact`, an enumerated state, and were measured on a CP
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from mfjax.methods.adaptive_tap import AdaptiveTAP
@@ -14,7 +15,7 @@ from mfjax.methods.exact.method import Exact
 from mfjax.methods.mixtures.clamped import Clamped
 from mfjax.methods.mixtures.phases import Phases, phase_count
 from mfjax.methods.plefka.method import TAP
-from mfjax.models.base import Model
+from mfjax.models.base import Model, Outline
 from mfjax.models.ising import Ising
 from mfjax.models.matchings import Matchings
 from mfjax.models.potts import Potts
@@ -32,10 +33,16 @@ Option = tuple[Method, float, float]  # with its cost for one member, and what t
 
 def default_method(model: Model, evidence: Any, solves: float) -> Method:
     """Return the most accurate method that can afford to make this many `solves`."""
+    exact = Exact().adapted(model, evidence) if model.size <= MOST_PLANNED else None
+    return _choose(model.outline, exact, solves)
+
+
+@lru_cache(64)
+def _choose(outline: Outline, exact: Exact | None, solves: float) -> Method:
+    model = outline.model()
     options = list(_approximations(model))
     plain, plain_cost, _ = options[-1]
-    if model.size <= MOST_PLANNED:
-        exact = Exact().adapted(model, evidence)
+    if exact is not None:
         work = 2.0 ** min(exact.log2_work(model), 1000)
         # Approximations are far less dependable on sparse models, so exactness is worth more.
         allowed = SHORT if _is_dense(model) or solves > 64 else LONG
@@ -50,15 +57,16 @@ def default_method(model: Model, evidence: Any, solves: float) -> Method:
 def _approximations(model: Model) -> Iterator[Option]:
     """Yield them from the most accurate to the plainest."""
     n, runs = model.size, 1 + phase_count(model)
-    tap = 150 * int(model.state_counts.sum()) // 2 + 2 * model.message_count()
+    tap: float = 150 * int(model.state_counts.sum()) // 2 + 2 * model.message_count()
     tap += model.interaction_entries(2)
     bethe = 30 * model.message_count() + 10 * model.interaction_entries(2)
     if isinstance(model, Matchings) or model.is_forest:
         yield Bethe(), bethe, math.inf
         return
+    best: Method
     best, cost = (TAP(), tap) if model.arity > WIDEST_FACTOR else (Bethe(), bethe)
     if _is_dense(model) and not isinstance(model, Potts):
-        best, cost = AdaptiveTAP(), 1500 * n**2 + 3 * n**3
+        best, cost = AdaptiveTAP(), 1000 * n**2 + 3 * n**3
     if (
         (model.state_counts > 1) & (model.state_counts < model.state_counts.max())
     ).any():  # no symmetry of the states to break

@@ -17,7 +17,7 @@ from mfjax.solve.batch import matrix_of
 from mfjax.solve.descent import Evaluate, Landscape, Point, descend
 from mfjax.solve.implicit import Root, Stopping, Vector
 from mfjax.solve.linear import Linear, conjugate_gradients
-from mfjax.solve.matrices import inverse
+from mfjax.solve.matrices import positive_inverse
 
 
 class MeanField(Method):
@@ -96,14 +96,22 @@ class MeanField(Method):
     def response(
         self, problem: Problem, init: Start | None, stopping: Stopping
     ) -> tuple[Root, Float[Array, "state state"], Problem]:
-        """Invert the Hessian V⁻¹ - A as (I - V A)⁻¹ V, which is finite for saturated spins."""
+        """Invert the Hessian V⁻¹ - A as S (I - Sᵀ A S)⁻¹ Sᵀ, with V = S Sᵀ, which stays finite."""
         root, problem = self.root(problem, init, stopping)
         field, problem = jnp.where(root.converged, root.state, 0), problem.without_nan()
-        variance, curvature = self.operators((problem, field))
-        workspace = self.workspace(problem.model)
-        feedback = matrix_of(lambda change: variance(curvature(change)), field, workspace).T
+        spread, curvature = (
+            partial(problem.system().spread, field),
+            self.operators((problem, field))[1],
+        )
+        gather = jax.linear_transpose(spread, field)
+        feedback = matrix_of(
+            lambda change: gather(curvature(spread(change)))[0],
+            field,
+            self.workspace(problem.model),
+        )
         hessian = jnp.eye(len(field), dtype=field.dtype) - jnp.where(root.converged, feedback, 0)
-        return root, jax.vmap(variance)(inverse(hessian)), problem
+        both_sides = jax.vmap(spread, out_axes=1)
+        return root, both_sides(both_sides(positive_inverse(hessian)[0])), problem
 
     # The equation, as the implicit rule sees it.
 

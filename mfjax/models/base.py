@@ -76,6 +76,8 @@ class Model:
     @property
     def outline(self) -> "Outline":
         leaves, structure = jax.tree.flatten(self)
+        if not self.offset.ndim:
+            return Outline(structure, tuple(leaf.shape for leaf in leaves))
         pairs = zip(leaves, jax.tree.leaves(self.ranks))
         return Outline(structure, tuple(leaf.shape[leaf.ndim - rank :] for leaf, rank in pairs))
 

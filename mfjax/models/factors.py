@@ -133,6 +133,11 @@ class FactorSystem(NamedTuple):
         mean = self.mean(field)
         return mean * (vector - self.per_variable(sum_rows, mean * vector))
 
+    def spread(self, field: States, vector: States) -> States:
+        """Multiply by an S for which S Sᵀ is that variance."""
+        vector *= jnp.exp(self.log_marginals(field) / 2)
+        return vector - self.mean(field) * self.per_variable(sum_rows, vector)
+
     def marginals(self, field: States) -> Float[Array, "n k"]:
         return self.padded(self.mean(field))
 
@@ -180,20 +185,23 @@ class FactorSystem(NamedTuple):
     def is_possible(self, state: States) -> Bool[Array, ""]:
         return jnp.all(self.allowed | (state == 0)) & (self.couplings.zeros_met(state) == 0)
 
-    def draw(self, key: Array, fields: Float[Array, "chains states"]) -> Array:
-        scores = jnp.where(
-            self.allowed, fields + jax.random.gumbel(key, fields.shape, fields.dtype), -jnp.inf
-        )
+    def noise(self, key: Array, chains: int) -> Float[Array, "chains states"]:
+        return jax.random.gumbel(key, (chains, len(self.h)), self.h.dtype)
+
+    def draw(self, noise: Array, fields: Float[Array, "chains states"]) -> Array:
+        scores = jnp.where(self.allowed, fields + noise, -jnp.inf)
         parts = []
         for block in self.wiring.blocks:
-            best = scores[:, block.place].reshape(len(fields), block.states, -1).argmax(axis=1)
+            best = scores[:, block.place].reshape(len(noise), block.states, -1).argmax(axis=1)
             parts.append(jax.nn.one_hot(best, block.states, axis=1, dtype=fields.dtype))
-        return jnp.concatenate([part.reshape(len(fields), -1) for part in parts], axis=1)
+        return jnp.concatenate([part.reshape(len(noise), -1) for part in parts], axis=1)
 
     def completed(self, key: Array, rows: Float[Array, "chains n"]) -> Array:
         """Return states that follow `rows` where those are allowed, and are drawn elsewhere."""
         certainty = jnp.finfo(rows.dtype).max / 2
-        return self.draw(key, self.h + certainty * jax.vmap(self.state_of)(rows))
+        return self.draw(
+            self.noise(key, len(rows)), self.h + certainty * jax.vmap(self.state_of)(rows)
+        )
 
     def entropy_of_mean(self, mean: States) -> Float[Array, ""]:
         return jnp.sum(entr(mean))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from mfjax.arrays import einsum, is_sharded, is_traced
+from mfjax.arrays import einsum, inner, is_sharded, is_traced, matmul, stored
 from mfjax.models.base import Model, as_names, as_parameters, derived
 from mfjax.models.factor_graph import FactorGraph, FactorTables
 from mfjax.models.factors import FactorSystem, States, conditioned
@@ -58,7 +58,7 @@ class Potts(Model):
     def labelled(self, names: Any = None, labels: Any = None) -> Self:
         """Like `replace`, without checking the parameters again."""
         model = copy.copy(self)
-        vars(model)["_structure"] = _text(*self.h.shape[-2:], names, labels)
+        vars(model)["_structure"] = _text(self.size, self.h.shape[-1], names, labels)
         return model
 
     @property
@@ -141,9 +141,10 @@ class DenseTables(NamedTuple):
     def residual_variance(self, mean: States) -> Float[Array, ""]:
         """Σ_{i<j} ⟨w²⟩ - ⟨⟨w⟩_i²⟩_j - ⟨⟨w⟩_j²⟩_i + ⟨w⟩², which takes one pass for each power."""
         q, w = self.by_variable(mean), self.centred
-        pulls = einsum("ia,ias->is", q, w.reshape(*q.shape, -1)).reshape(len(q), *q.shape)
-        squares = self.indicators.quadratic(w**2, q.ravel())
-        return (squares + jnp.sum(jnp.sum(pulls * q, axis=2) ** 2)) / 2 - jnp.sum(pulls**2 * q)
+        pulls, flat = stored(einsum("ia,ias->is", q, w.reshape(*q.shape, -1))), q.ravel()
+        means = matmul(stored(pulls * flat).reshape(-1, q.shape[1]), jnp.ones_like(q[0]))
+        singles = matmul(stored(pulls**2), flat).sum()
+        return (self.indicators.quadratic(w**2, flat) + inner(means, means)) / 2 - singles
 
     def zeros_met(self, mean: States) -> Float[Array, ""]:
         return jnp.zeros_like(mean, shape=())

@@ -125,6 +125,10 @@ class SpinSystem(NamedTuple):
         """Multiply by d mean / d field, which 1 - mean² would round to 0 for a saturated spin."""
         return self.where_free(4 * jax.nn.sigmoid(2 * field) * jax.nn.sigmoid(-2 * field)) * vector
 
+    def spread(self, field: Spins, vector: Spins) -> Spins:
+        """Multiply by a square root of that."""
+        return self.where_free(2 * jnp.exp(-jnp.logaddexp(field, -field))) * vector
+
     def marginals(self, field: Spins) -> Float[Array, "n 2"]:
         signs = np.array([-1, 1], field.dtype)
         marginals = jax.nn.sigmoid(2 * field[:, None] * signs)
@@ -167,13 +171,16 @@ class SpinSystem(NamedTuple):
     def is_possible(self, state: Spins) -> Bool[Array, ""]:
         return jnp.all(self.where_free(state, self.evidence) == state)
 
-    def draw(self, key: Array, fields: Float[Array, "chains n"]) -> Float[Array, "chains n"]:
-        ups = jax.random.uniform(key, fields.shape, fields.dtype, minval=-1) < jnp.tanh(fields)
+    def noise(self, key: Array, chains: int) -> Float[Array, "chains n"]:
+        return jax.random.uniform(key, (chains, len(self.h)), self.h.dtype, minval=-1)
+
+    def draw(self, noise: Array, fields: Float[Array, "chains n"]) -> Float[Array, "chains n"]:
+        ups = noise < jnp.tanh(fields)
         return self.where_free(2 * ups.astype(fields.dtype) - 1, self.evidence)
 
     def completed(self, key: Array, rows: Float[Array, "chains n"]) -> Float[Array, "chains n"]:
         """Return states that follow the evidence, then `rows`, and are otherwise drawn."""
-        drawn = self.draw(key, jnp.broadcast_to(self.h, rows.shape))
+        drawn = self.draw(self.noise(key, len(rows)), self.h)
         return jnp.where(jnp.isnan(rows), drawn, self.where_free(self.state_of(rows), drawn))
 
     def entropy_of_mean(self, mean: Spins) -> Scalar:

@@ -19,6 +19,18 @@ def batch_shape(tree: PyTree[Array], ranks: PyTree[int]) -> tuple[int, ...]:
     return np.broadcast_shapes(*(leaf.shape[: leaf.ndim - rank] for leaf, rank in pairs))
 
 
+def batch_count(tree: Any, ranks: Any) -> int:
+    try:
+        return math.prod(batch_shape(tree, ranks))
+    except ValueError:
+        shapes = jax.tree.map(lambda leaf, rank: leaf.shape[: leaf.ndim - rank], tree, ranks)
+        found = {s for s in jax.tree.leaves(shapes, lambda s: type(s) is tuple) if s}
+        raise ValueError(
+            f"The batch axes of the model and the other arguments do not broadcast: {found}. "
+            "Give each leading axis one length, or length 1 to share along it."
+        ) from None
+
+
 def owns_first_axis(tree: PyTree[Array], ranks: PyTree[int]) -> PyTree[bool]:
     """Mark the leaves that are not shared along the first batch axis."""
     shape = batch_shape(tree, ranks)

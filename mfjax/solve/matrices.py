@@ -1,7 +1,6 @@
 """Inverses of dense matrices."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -13,9 +12,9 @@ from jaxtyping import Array, Float
 
 from mfjax.arrays import LANES, einsum
 
-SMALL = 32  # rows, up to which a matrix is eliminated a row at a time
-MEDIUM = 256  # rows, up to which LAPACK's threads cost more than they gain on a busy machine
-LARGE = 512  # rows, past which matrix products beat LAPACK
+# LAPACK takes small blocks of a matrix up to medium size, and large blocks of any other. Matrix
+# products, which are faster, join them.
+SMALL, MEDIUM, LARGE = 80, 320, 512
 
 Matrix = Float[Array, "n n"]
 
@@ -34,9 +33,7 @@ def _inverse_jvp(primals: Any, tangents: Any) -> tuple[Matrix, Matrix]:
 @jax.custom_jvp
 def positive_inverse(matrix: Matrix) -> tuple[Matrix, Float[Array, ""]]:
     """Return the inverse and ln det of a symmetric matrix; the latter NaN unless it is definite."""
-    if len(matrix) <= MEDIUM:
-        return _by_halves(matrix, SMALL, _by_elimination)
-    return _by_halves(matrix, LARGE, partial(_through_lapack, _by_cholesky))
+    return _by_halves(matrix, SMALL if len(matrix) <= MEDIUM else LARGE)
 
 
 @positive_inverse.defjvp
@@ -53,30 +50,20 @@ def _through_lapack(function: Callable[[Matrix], Any], matrix: Matrix) -> Any:
     return lax.platform_dependent(matrix, cpu=sequential_vmap(function), default=function)
 
 
-def _by_elimination(matrix: Matrix) -> tuple[Matrix, Float[Array, ""]]:
-    def sweep(matrix: Matrix, index: Array) -> tuple[Matrix, Array]:
-        here, row = jnp.arange(len(matrix)) == index, matrix[index]
-        pivot, row = row[index], jnp.where(here, -1, row)
-        return jnp.where(here | here[:, None], 0, matrix) - row[:, None] * (row / pivot), pivot
-
-    swept, pivots = lax.scan(sweep, matrix, jnp.arange(len(matrix)))
-    return -swept, jnp.log(pivots).sum()
-
-
-def _by_cholesky(matrix: Matrix) -> tuple[Matrix, Float[Array, ""]]:
+def _inverse_factor(matrix: Matrix) -> Matrix:
     factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
-    half = solve_triangular(factor, jnp.eye(len(matrix), dtype=matrix.dtype), lower=True)
-    return einsum("ki,kj->ij", half, half), 2 * jnp.log(jnp.diagonal(factor)).sum()
+    return solve_triangular(factor, jnp.eye(len(matrix), dtype=matrix.dtype), lower=True).T
 
 
-def _by_halves(matrix: Matrix, most: int, directly: Callable) -> tuple[Matrix, Float[Array, ""]]:
+def _by_halves(matrix: Matrix, most: int) -> tuple[Matrix, Float[Array, ""]]:
     if len(matrix) <= most:
-        return directly(matrix)
+        root = _through_lapack(_inverse_factor, matrix)
+        return einsum("ik,jk->ij", root, root), -2 * jnp.log(jnp.diagonal(root)).sum()
     half = -(-len(matrix) // (2 * LANES)) * LANES
-    first, first_log_det = _by_halves(matrix[:half, :half], most, directly)
+    first, first_log_det = _by_halves(matrix[:half, :half], most)
     reach = einsum("ij,jk->ik", first, matrix[:half, half:])
     schur = matrix[half:, half:] - einsum("ij,jk->ik", matrix[half:, :half], reach)
-    last, last_log_det = _by_halves(schur, most, directly)
+    last, last_log_det = _by_halves(schur, most)
     cross = -einsum("ij,jk->ik", reach, last)
     first -= einsum("ij,kj->ik", cross, reach)
     return jnp.block([[first, cross], [cross.T, last]]), first_log_det + last_log_det

@@ -2,22 +2,46 @@
 
 import math
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
+from threadpoolctl import ThreadpoolController
 
-from mfjax.arrays import is_traced
-from mfjax.solve.batch import batch_shape, owns_first_axis, piece_starts
+from mfjax.arrays import byte_count, is_sharded, is_traced
+from mfjax.solve.batch import batch_count, batch_shape, owns_first_axis, piece_starts
+from mfjax.solve.memory import device_bytes, piece_bytes, require_memory, stays_on_host
 
+THREAD_BYTES = 2**21  # of workspace, from which a share of a batch is worth a thread
 ALIGNMENT = 64  # bytes, at which the CPU takes an array from NumPy without a copy
 
 
 def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run_batch(
+    function: Callable[[Any], Any], tree: Any, ranks: PyTree[int], workspace: int, answer_bytes: int
+) -> Any:
+    """Call a compiled function of a batch: whole, on several threads, or streamed from the host."""
+    leaves, on_cpu = jax.tree.leaves(tree), jax.default_backend() == "cpu"
+    if is_traced(leaves) or any(map(is_sharded, leaves)):
+        return function(tree)
+    count = batch_count(tree, ranks)
+    threads = min(core_count() if on_cpu else 2, 1 + device_bytes() // (4 * workspace + 1))
+    if any(map(stays_on_host, leaves)):
+        require_memory(count * answer_bytes, "The answer", "Take the batch in parts.", host=True)
+        pieces = -(-(byte_count(leaves) + count * answer_bytes) // piece_bytes())
+        return stream(function, tree, ranks, pieces, threads)
+    threads = min(threads, count, count * workspace // THREAD_BYTES)
+    if not on_cpu or threads < 2 or 4 * count * answer_bytes > device_bytes():
+        return function(tree)
+    return jax.device_put(stream(function, tree, ranks, threads, threads))
 
 
 def stream(
@@ -57,9 +81,16 @@ def stream(
             whole[start : start + width] = part
         advance(1 / len(starts))
 
-    with ThreadPoolExecutor(threads) as pool:
+    # LAPACK's own threads would fight ours for the cores.
+    libraries = _libraries("scipy.linalg" in sys.modules)
+    with libraries.limit(limits=1 if threads > 1 else None), ThreadPoolExecutor(threads) as pool:
         list(pool.map(finish, starts.tolist()))
     return joined
+
+
+@cache
+def _libraries(lapack_is_loaded: bool) -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
 
 
 def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

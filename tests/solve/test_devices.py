@@ -12,8 +12,8 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
 
 import mfjax as mf
-from mfjax import inference, jobs
-from mfjax.solve import memory
+from mfjax import inference
+from mfjax.solve import memory, streaming
 from tests import oracles
 from tests.solve.test_batches import assert_solves_tap
 
@@ -71,7 +71,7 @@ def test_two_processes_run_the_cluster_example():
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="threads serve the CPU")
 def test_a_plain_call_uses_a_thread_for_each_core(monkeypatch):
     threads, solve = set(), inference._solve
-    monkeypatch.setattr(jobs, "core_count", lambda: 3)
+    monkeypatch.setattr(streaming, "core_count", lambda: 3)
     monkeypatch.setattr(
         inference, "_solve", lambda *job: threads.add(threading.get_ident()) or solve(*job)
     )
@@ -86,9 +86,8 @@ def test_a_plain_call_uses_a_thread_for_each_core(monkeypatch):
 def test_a_batch_larger_than_the_device_is_streamed_from_its_file(tmp_path, monkeypatch):
     h, w = oracles.glass(16, 0.7, (301,))
     mf.save(mf.Ising(h, w), tmp_path / "batch.npz")
-    for module in memory, jobs:
-        monkeypatch.setattr(module, "BLOCK_BYTES", 2**16)
-        monkeypatch.setattr(module, "device_bytes", lambda: 2**19)
+    monkeypatch.setattr(memory, "BLOCK_BYTES", 2**16)
+    monkeypatch.setattr(memory, "device_bytes", lambda: 2**19)
     model = mf.load(tmp_path / "batch.npz")
     assert isinstance(model.w, np.ndarray) and not model.w.flags.writeable
     assert_solves_tap(h, w, mf.infer(model, mf.TAP()))

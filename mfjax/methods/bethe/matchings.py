@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mfjax.arrays import finite_part, largest, log_sum_exp, safe_log
+from mfjax.arrays import finite_part, largest, log_sum_exp, matmul, safe_log, stored
 from mfjax.models.matchings import MatchingSystem
 from mfjax.solve.implicit import Vector
 
@@ -96,6 +96,10 @@ class MatchingNetwork:
         return _add(self.system.log_weights, from_rows)
 
 
+def _row_sums(values: Edges) -> Float[Array, "rows 1"]:
+    return matmul(values, jnp.ones_like(values[0]))[:, None]
+
+
 def _add(a: Edges, b: Edges) -> Edges:
     """An edge that is ruled out stays so. If it is also forced, its vertex has ln Z = -inf."""
     return jnp.where((a == -jnp.inf) | (b == -jnp.inf), -jnp.inf, a + b)
@@ -105,14 +109,20 @@ def _reply(odds: Edges, slack: Float[Array, " rows"]) -> Edges:
     """Return -ln(slack + the odds of the other edges in the row).
 
     Taking an edge from the row's total would lose the digits of the rest if it is the strongest,
-    so for that one the rest is summed on its own.
+    so the rest is summed on its own scale, that of the runner-up.
     """
-    forced = odds == jnp.inf
-    odds = jnp.concatenate([jnp.where(forced, -jnp.inf, odds), slack[:, None]], axis=1)
-    strongest = jnp.arange(odds.shape[1]) == jnp.argmax(odds, axis=1)[:, None]
-    rest = log_sum_exp(jnp.where(strongest, -jnp.inf, odds).T)[:, None]
-    peak = finite_part(jax.lax.stop_gradient(odds).max(axis=1, keepdims=True))
-    shares = jnp.exp(odds - peak)
-    others = safe_log(jnp.where(strongest, 1, shares.sum(axis=1, keepdims=True) - shares)) + peak
-    reply = -jnp.where(strongest, rest, others)[:, :-1]
+    forced, slack = odds == jnp.inf, slack[:, None]
+    odds = stored(jnp.where(forced, -jnp.inf, odds))
+    top = jax.lax.stop_gradient(odds).max(axis=1, keepdims=True)
+    tied = odds == top
+    strongest = tied & (_row_sums(tied.astype(odds.dtype)) == 1)
+    weaker = stored(jnp.where(strongest, -jnp.inf, odds))
+    second = jax.lax.stop_gradient(jnp.maximum(weaker.max(axis=1, keepdims=True), slack))
+    peak, base = finite_part(jnp.maximum(top, second)), finite_part(second)
+    shares = stored(jnp.exp(weaker - base))
+    rest = _row_sums(shares) + jnp.exp(slack - base)
+    leader = _row_sums(jnp.where(strongest, odds, 0))
+    leader = jnp.where(jnp.isfinite(top) & strongest.any(axis=1, keepdims=True), leader, -jnp.inf)
+    others = jnp.exp(leader - peak) + (rest - shares) * jnp.exp(second - peak)
+    reply = -safe_log(jnp.where(strongest, rest, others)) - jnp.where(strongest, base, peak)
     return jnp.where(forced.sum(axis=1, keepdims=True) > forced, -jnp.inf, reply)

@@ -159,7 +159,7 @@ class Elimination:
             parts.append(np.zeros((10, (first_row - row) % tile), np.int32))
             row += parts[-1].shape[1]
         flat = np.concatenate(parts, axis=1).T.reshape(-1, tile, 10)
-        rows = Rows(*np.split(flat[..., :8], 4, axis=2), flat[..., 8], flat[..., 9])
+        rows = Rows._make([*np.split(flat[..., :8], 4, axis=2), flat[..., 8], flat[..., 9]])
         offsets = [_offsets(axes) for axes in patterns]
         padded = np.stack([np.pad(row, (0, width - len(row))) for row in offsets])
         roots = np.array([table.start for table in self.roots])

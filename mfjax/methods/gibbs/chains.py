@@ -28,7 +28,7 @@ class Chains:
 
     def independent(self, key: Key[Array, ""], count: int) -> States:
         """Draw from the model without its couplings."""
-        return self.system.draw(key, jnp.broadcast_to(self.system.h, (count, len(self.system.h))))
+        return self.system.draw(self.system.noise(key, count), self.system.h)
 
     def sweep(
         self, key: Key[Array, ""], states: States, beta: Any = 1, penalty: Any = HARD_PENALTY
@@ -39,11 +39,11 @@ class Chains:
             return _sweep_in_turn(key, system, beta * system.couplings.entries, states)
         if isinstance(system.couplings, DenseTables):
             return _sweep_tables_in_turn(key, system, beta, states)
-        colours = self.model.colours()
+        colours, noise = self.model.colours(), stored(system.noise(key, len(states)))
         force = jax.vmap(jax.grad(partial(self._energy, beta, penalty)))
 
         def update(colour: Array, states: States) -> States:
-            drawn = system.draw(jax.random.fold_in(key, colour), system.h + force(states))
+            drawn = system.draw(noise, system.h + force(states))
             return jnp.where(colours == colour, drawn, states)
 
         return lax.fori_loop(0, colours.max() + 1, update, states)

@@ -28,7 +28,7 @@ class Clamped(Around):
     This cuts the strongest loops, and sums over ordered states where one run would pick one.
     """
 
-    count: int  # type: ignore[assignment]
+    count: int
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -49,8 +49,8 @@ def _influence(problem: Problem) -> Callable[[Vector], Vector]:
         shares = finite_part(model.weights / model.weights.max(axis=1, keepdims=True))
         return partial(_among_rivals, shares)
     if isinstance(model, Potts):
-        strengths = _strengths(model.w.reshape(-1, *model.w.shape[2:])).reshape(model.size, -1)
-        return partial(matmul, jnp.where(jnp.eye(model.size, dtype=bool), 0, strengths))
+        matrix = _strengths(model.w.reshape(-1, *model.w.shape[2:])).reshape(model.size, -1)
+        return partial(matmul, jnp.where(jnp.eye(model.size, dtype=bool), 0, matrix))
     couplings = problem.system().couplings
     if isinstance(couplings, PairCouplings):
         return partial(couplings.multiply, jnp.tanh(jnp.abs(couplings.entries)))

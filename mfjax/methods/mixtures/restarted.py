@@ -35,7 +35,7 @@ class Restarted(Around):
     whose Plefka terms are not falling, are set aside.
     """
 
-    count: int  # type: ignore[assignment]
+    count: int
     anneal: bool = True
     seed: int = 0
 
