@@ -36,10 +36,15 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="where to write all the rows")
     parser.add_argument("--plot", type=Path, help="where to draw the matrix")
     parser.add_argument("--pgmax", type=Path, help="a Python with pgmax==0.6.1 and jax==0.7.2")
-    parser.add_argument("--write", type=Path, help="a page whose marked tables to replace")
+    parser.add_argument(
+        "--write", type=Path, help="a folder of pages whose marked tables to replace"
+    )
     options = parser.parse_args()
     if unknown := set(options.jobs) - set(JOBS):
         parser.error(f"there is no job {unknown.pop()}; choose from {', '.join(JOBS)}")
+
+    if options.write and (options.quick or options.only):
+        parser.error("--write would replace whole tables with parts; leave out --quick and --only")
 
     warnings.simplefilter("ignore", mf.ConvergenceWarning)  # the tables mark failures
     settings = Settings(options.quick, options.data, options.pgmax, options.only)
@@ -66,11 +71,11 @@ def main() -> None:
             module.draw(rows, options.plot)
         marker, table = f"<!-- {job} {jax.default_backend()} -->\n", markdown(rows)
         print(marker + table, flush=True)
-        if options.write:
-            before, found, after = options.write.read_text().partition(marker)
+        for page in options.write.glob("*.md") if options.write else ():
+            before, found, after = page.read_text("utf-8").partition(marker)
             if found:
-                options.write.write_text(
-                    before + marker + table + re.sub(r"\A(\|.*\n)*", "", after)
+                page.write_text(
+                    before + marker + table + re.sub(r"\A(\|.*\n)*", "", after), "utf-8"
                 )
 
 

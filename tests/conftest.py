@@ -11,6 +11,14 @@ jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 2)
 
 
+@pytest.fixture
+def in_process_commands(monkeypatch):
+    """Keep the commands' settings out of other tests, and their cache out of the home folder."""
+    monkeypatch.setattr("platformdirs.user_cache_dir", lambda name: None)
+    yield
+    jax.config.update("jax_enable_x64", True)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def forget_compiled_programs():
     """Each holds memory maps, and a whole run would pass the system's limit on those."""

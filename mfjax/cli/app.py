@@ -1,5 +1,7 @@
 """The commands and their options. JAX is imported only once there is work to do."""
 
+import signal
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -172,4 +174,7 @@ def contacts(
 
 
 def main() -> None:
+    if hasattr(signal, "SIGPIPE"):  # a closed pipe ends the command quietly, as it does any other
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     app(prog_name="mfjax")

@@ -1,5 +1,6 @@
 """What surrounds each command: JAX's settings, and errors without tracebacks."""
 
+import os
 import sys
 import warnings
 from collections.abc import Iterator
@@ -10,28 +11,32 @@ import typer
 
 from mfjax.errors import ConvergenceWarning
 
-DONE, NOT_CONVERGED, BAD_INPUT = 0, 1, 2
+DONE, NOT_CONVERGED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
 
 @contextmanager
 def session(float64: bool = True) -> Iterator[None]:
+    try:
+        _configure_jax(float64)
+        with warnings.catch_warnings():
+            # The commands report failures in their own words, and can do without the cache.
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            warnings.filterwarnings("ignore", ".*persistent compilation cache")
+            yield
+    except KeyboardInterrupt:
+        os._exit(INTERRUPTED)  # an orderly exit would wait for the programs that are under way
+    except (OSError, ValueError, MemoryError, ImportError) as error:
+        complain(_explain(error))
+        raise typer.Exit(BAD_INPUT) from None
+
+
+def _configure_jax(float64: bool) -> None:
     import jax
 
     jax.config.update("jax_enable_x64", float64)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("mfjax"))
-    try:
-        with warnings.catch_warnings():
-            # The commands report failures in their own words, and can do without the cache.
-            warnings.simplefilter("ignore", ConvergenceWarning)
-            warnings.filterwarnings("ignore", ".*persistent compilation cache")
-            yield
-    except BrokenPipeError:
-        raise
-    except (OSError, ValueError, MemoryError, ImportError) as error:
-        complain(_explain(error))
-        raise typer.Exit(BAD_INPUT) from None
 
 
 def inert(text: str) -> str:

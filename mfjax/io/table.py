@@ -9,8 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
+from mfjax.errors import TooLargeError
 from mfjax.io.files import array_errors, naming, opened, read_whole
 from mfjax.learning.data import OTHER, Table, number_in, tabulate
+
+MOST_ARRAY_BYTES = 2**29
 
 
 def load_table(
@@ -39,7 +42,14 @@ def load_table(
 
 def _read_array(path: Path) -> tuple[list[str], np.ndarray, Sequence[int]]:
     with opened(path, "rb") as file, array_errors():
-        values = np.lib.format.read_array(file, allow_pickle=False)
+        data = file.read(MOST_ARRAY_BYTES + 1)
+    if len(data) > MOST_ARRAY_BYTES:
+        raise TooLargeError(
+            f"it holds over {MOST_ARRAY_BYTES:,} bytes, the limit for a table. Save it as int8, "
+            "or load it yourself and pass the array to mf.fit."
+        )
+    with array_errors():
+        values = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
     if values.ndim != 2 or not values.size or values.dtype.kind not in "biuf":
         raise ValueError(
             f"it holds {values.dtype} of shape {values.shape}. Save numbers as (rows, columns)."

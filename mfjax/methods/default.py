@@ -43,13 +43,13 @@ def _choose(outline: Outline, exact: Exact | None, solves: float) -> Method:
     options = list(_approximations(model))
     plain, plain_cost, _ = options[-1]
     if exact is not None:
-        work = 2.0 ** min(exact.log2_work(model), 1000)
+        work = 2 ** min(exact.log2_work(model), 1000)
         # Approximations are far less dependable on sparse models, so exactness is worth more.
         allowed = SHORT if _is_dense(model) or solves > 64 else LONG
         if work <= LONG and (work * solves <= allowed or work <= 2 * plain_cost):
             return exact
-    for method, cost, allowed in options:
-        if cost * solves <= allowed or (allowed == LONG and solves <= 1):
+    for method, cost, budget in options:
+        if cost * solves <= budget or (budget == LONG and solves <= 1):
             return method
     return plain
 
@@ -57,7 +57,7 @@ def _choose(outline: Outline, exact: Exact | None, solves: float) -> Method:
 def _approximations(model: Model) -> Iterator[Option]:
     """Yield them from the most accurate to the plainest."""
     n, runs = model.size, 1 + phase_count(model)
-    tap: float = 150 * int(model.state_counts.sum()) // 2 + 2 * model.message_count()
+    tap = 150 * int(model.state_counts.sum()) // 2 + 2 * model.message_count()
     tap += model.interaction_entries(2)
     bethe = 30 * model.message_count() + 10 * model.interaction_entries(2)
     if isinstance(model, Matchings) or model.is_forest:

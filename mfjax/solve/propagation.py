@@ -137,10 +137,14 @@ def _plain(network: Network, tol: float, old: _Plain, turn: Turn) -> _Plain:
     field = network.field(messages)
     drift = network.change(old.field, field) / rate
     change = largest(drift)
-    residual = lax.cond(
-        anywhere((change <= tol) & turn.running),
-        lambda: network.residual(old.field, old.state, _blend(old.state, messages, 1 / rate)),
-        lambda: change,
+
+    def in_full() -> Scalar:
+        return network.residual(old.field, old.state, _blend(old.state, messages, 1 / rate))
+
+    # An accelerator would wait for the host to take the branch, which costs more than it saves.
+    due = anywhere((change <= tol) & turn.running)
+    residual = lax.platform_dependent(
+        cpu=lambda: lax.cond(due, in_full, lambda: change), default=in_full
     )
     residual = jnp.where(change <= tol, jnp.maximum(change, residual), change)
     if network.is_forest:

@@ -4,7 +4,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -20,13 +19,9 @@ TRIANGLE = np.einsum("a,ab,bc,ac->abc", [1, 3], *[[[3, 2], [2, 3]]] * 2, [[4, 5]
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    # Keep the commands' compilation cache out of this process and out of the home folder.
-    monkeypatch.setattr("platformdirs.user_cache_dir", lambda name: None)
+def folder(tmp_path, monkeypatch, in_process_commands):
     monkeypatch.chdir(tmp_path)
     Path("m.uai").write_text(UAI)
-    yield
-    jax.config.update("jax_enable_x64", True)  # `contacts` turns it off
 
 
 def mfjax(*arguments):
