@@ -125,7 +125,7 @@ def contact_map(axes: Axes, scores: Any, known: Any = None, separation: int = 4)
     scores = np.asarray(scores)
     i, j = np.triu_indices(len(scores), min(separation, len(scores) - 1))
     best = np.argsort(-scores[i, j])[: len(scores)][::-1]
-    size = min(60, 25_000 / len(scores) ** 1.6)
+    size = min(60, 12_000 / len(scores) ** 1.6)
     if known is not None:
         x, y = np.nonzero(known)
         axes.scatter(x + 1, y + 1, s=2 * size, color="0.8", marker="s", lw=0)

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -9,6 +10,10 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 2)
+# Nearly all of the time goes into tracing and compiling tiny programs.
+jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(50_000, 50, 100)
 
 
 @pytest.fixture

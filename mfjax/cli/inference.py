@@ -128,7 +128,7 @@ def _as_object(result: Result, error: Any, model: Model) -> dict[str, Any]:
             return [trimmed(member, depth - 1) for member in rows]
         return [row[:count] for row, count in zip(rows, model.state_counts.tolist())]
 
-    names = {"names": model.names} if getattr(model, "names", None) else {}  # type: ignore[attr-defined]
+    names = {text: value for text in ("names", "labels") if (value := getattr(model, text, None))}
     return names | {
         "method": result.method.name,
         "converged": result.converged.tolist(),
@@ -142,23 +142,28 @@ def _as_object(result: Result, error: Any, model: Model) -> dict[str, Any]:
 
 def _as_text(result: Result, error: Any, model: Model) -> str:
     lines = [f"model      {model!r}", f"method     {result.method.name}"]
-    names = getattr(model, "names", None)
+    names, labels = (getattr(model, text, None) for text in ("names", "labels"))
     for index in np.ndindex(result.log_z.shape):
         if index:
             lines += ["", f"member     {', '.join(map(str, index))}"]
-        verdict = "yes" if result.converged[index] else "NO"
+        verdict, steps = "yes" if result.converged[index] else "NO", result.steps[index]
         lines += [
-            f"converged  {verdict}, after {result.steps[index]} steps",
+            f"converged  {verdict}" + (f", after {steps} steps" if steps else ""),
             f"ln Z       {result.log_z[index]:.10g}",
         ]
         if math.isfinite(result.log_z[index]):
             if error is not None:
-                lines.append(f"error      {error[index]:.2g}, estimated for the mean marginal")
+                lines.append(
+                    f"error      {error[index]:.2g} (estimated mean error of the marginals)"
+                )
             lines += ["", "variable   probability of each state"]
             for variable, row in enumerate(result.marginals[index].tolist()):
-                states = row[: model.state_counts[variable]]
-                label = inert(names[variable]) if names else variable
-                lines.append(f"{label:<10} " + "  ".join(f"{p:.6f}" for p in states))
+                cells = [f"{p:.6f}" for p in row[: model.state_counts[variable]]]
+                if labels:
+                    cells = [f"{label}={p}" for label, p in zip(labels[variable], cells) if label]
+                lines.append(
+                    inert(f"{names[variable] if names else variable:<10} " + "  ".join(cells))
+                )
     return "\n".join(lines)
 
 

@@ -80,7 +80,8 @@ def read_whole(path: Path) -> str:
         raise ValueError(f"it cannot be unpacked ({error}). Fetch or compress it again.") from None
     if len(text) > MOST_CHARACTERS:
         raise TooLargeError(
-            f"it holds over {MOST_CHARACTERS:,} characters, the limit for text. Use .npz or .npy."
+            f"it holds over {MOST_CHARACTERS:,} characters, the limit for text. Make it smaller; "
+            "a model or a table can also be saved as .npz or .npy."
         )
     if "\0" in text:
         raise ValueError("it is not UTF-8 text. Save it as UTF-8, or name it .gz if it is gzipped.")

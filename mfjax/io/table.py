@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import math
 from collections.abc import Sequence
 from os import PathLike
@@ -115,7 +116,11 @@ def _is_header(first: list[str], below: list[list[str]]) -> bool:
         return OTHER in values
     seen = [{cell.strip().casefold() for cell in column} for column in zip(*below)]
     filled = [value for value in values if not math.isnan(value)]
-    counts_up = len(filled) > 2 and filled[0] in (0, 1) and np.all(np.diff(filled) == 1)
+    counts_up = (
+        len(filled) > 2
+        and filled[0] in (0, 1)
+        and all(b == a + 1 for a, b in itertools.pairwise(filled))
+    )
     if counts_up and all(first[-1].strip() not in column for column in seen):
         return True  # the columns' numbers
     # A column whose values never repeat, such as one of names, says nothing.

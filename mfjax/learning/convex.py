@@ -20,7 +20,7 @@ from mfjax.models.ising import Ising
 from mfjax.models.potts import Potts
 
 MAX_STEPS = 2000
-FIELD_PENALTY = 0.01  # of that on the couplings
+FIELD_PENALTY = 1e-5  # or the field of a Potts state that no row has would run away
 
 Scalar = Float[Array, ""]
 
@@ -81,10 +81,10 @@ def minimise(
 
     def total(step: Pair) -> Scalar:
         model = model_at(step)
-        size = inner(model.w, model.w) / 4
-        if isinstance(model, Potts):  # or the field of a state that no row has would run away
-            size += FIELD_PENALTY * jnp.sum(finite_part(model.h) ** 2)
-        return loss(model) + penalty * size
+        value = loss(model) + penalty * inner(model.w, model.w) / 4
+        if isinstance(model, Potts):
+            value += jnp.minimum(penalty, FIELD_PENALTY) * jnp.sum(finite_part(model.h) ** 2)
+        return value
 
     return model_at(_quasi_newton(total, optax.tree.zeros_like(layout.flat(start)), tol))
 

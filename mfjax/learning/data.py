@@ -1,6 +1,7 @@
 """Data as users hold it, brought to spins or to numbered states."""
 
 import math
+import unicodedata
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -82,6 +83,11 @@ def tabulate(
             "true/false or y/n, and leave missing values empty or NaN; or drop the column"
             + ("." if categorical is False else f"; or, if these are categories, {insist}.")
         )
+    if not categorical and (place := _misplaced(cells, numbers)):
+        raise ValueError(
+            f"{locate(*place)} holds {str(cells[place])[:40]!r}, unlike the rest of its column. "
+            f"Correct it, or remove a row of units or totals; if it is a category, {insist}."
+        )
     if _are_states(numbers):
         labels = tuple(map(str, range(max(2, int(np.nan_to_num(numbers).max()) + 1))))
         return Table(numbers.astype(np.float32), names, (labels,) * numbers.shape[1])
@@ -128,11 +134,24 @@ def _are_categories(cells: np.ndarray) -> bool:
     return 2 * len(counts) > len(plain) or 2 < max(counts, default=0) <= FEW_CATEGORIES
 
 
+def _misplaced(cells: np.ndarray, numbers: np.ndarray) -> tuple[int, ...] | None:
+    """Locate a lone word among numbers, or a first or last row that is mostly unlike the others."""
+    words = numbers == OTHER
+    if (lone := words & (words.sum(axis=0) == 1) & (np.isfinite(numbers).sum(axis=0) > 1)).any():
+        return first_true(lone)
+    for row in (0, len(cells) - 1) if len(cells) > 5 else ():
+        filled = ~np.isnan(numbers[row])
+        unique = filled & ((cells == cells[row]).sum(axis=0) == 1)
+        if unique.sum() > max(1, filled.sum() / 2):
+            return row, int(unique.argmax())
+    return None
+
+
 def _numbered(column: np.ndarray) -> tuple[Float[np.ndarray, " rows"], tuple[str, ...]]:
     """Number a column's labels in order. Case and surrounding spaces make no difference."""
 
     def key(cell: Any) -> tuple[float, str]:
-        number, word = number_in(cell), str(cell).strip().casefold()
+        number, word = number_in(cell), unicodedata.normalize("NFKC", str(cell)).strip().casefold()
         return (OTHER, word) if number == OTHER or word in WORDS else (number, "")
 
     column = column.astype(object)

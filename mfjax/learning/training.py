@@ -56,6 +56,12 @@ class Training(NamedTuple):
     history: dict[str, np.ndarray]
     state: TrainState
 
+    def __repr__(self) -> str:
+        first, last = (np.mean(self.history["loss"][step]) for step in (0, -1))
+        return (
+            f"Training({self.model!r}, {self.state.step:,} steps, loss {first:.4g} to {last:.4g})"
+        )
+
 
 class _Plan(NamedTuple):
     objective: Objective

@@ -61,6 +61,15 @@ def test_no_row_of_numbered_states_is_taken_for_a_header(tmp_path):
     assert mf.load_table(tmp_path / "t.csv").values[:, 2].tolist() == [2, 0, 2, 1, 1]
 
 
+@pytest.mark.parametrize(("line", "text"), [(2, "name,cm"), (14, "Total,24"), (5, "red,#DIV/0!")])
+def test_rows_of_units_or_totals_are_not_categories(tmp_path, line, text):
+    lines = ["colour,size", *["red,1", "blue,2", "green,3"] * 4]
+    lines.insert(line - 1, text)
+    (tmp_path / "t.csv").write_text("\n".join(lines))
+    with pytest.raises(ValueError, match=f"line {line}, .*unlike the rest"):
+        mf.load_table(tmp_path / "t.csv")
+
+
 @pytest.mark.parametrize("column", [[2] + [0, 1] * 20, range(20, 61), np.linspace(0, 3, 41)])
 def test_a_slip_or_a_foreign_column_does_not_make_categories(column):
     with pytest.raises(ValueError, match="column 2 holds.*categorical=True"):
