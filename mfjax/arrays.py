@@ -89,8 +89,7 @@ def log_sum_exp(values: Float[Array, "rows ..."]) -> Float[Array, "..."]:
     return safe_log(sum_rows(jnp.exp(values - peak))) + peak
 
 
-@jax.custom_jvp
-def stored(values: Array) -> Array:
+def stored_with_tangents(values: Array) -> Array:
     """Make the CPU compute `values` in a pass of their own.
 
     It does not vectorise arithmetic that it has fused with a gather, a join or a reshape, and
@@ -103,6 +102,7 @@ def stored(values: Array) -> Array:
     return jax.lax.platform_dependent(values, cpu=apart, default=lambda x: x)
 
 
+stored = jax.custom_jvp(stored_with_tangents)
 stored.defjvp(lambda primals, tangents: (stored(*primals), tangents[0]))
 
 

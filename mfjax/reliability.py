@@ -25,6 +25,7 @@ from mfjax.solve.implicit import Stopping
 
 PROBE_RUNS = 32  # conditioned models, which are shared out among a few variables
 PROBE_STEPS = 200
+CANDIDATES = 4096  # random variables, among which the unobserved ones are looked for
 
 
 def estimate_error(
@@ -102,11 +103,12 @@ def _clamping_change(method: Method, job: Job, stopping: Stopping) -> Float[Arra
     """Clamping a variable cuts the loops through it, which cause most of its own error."""
     model, clamped = job.problem.model, Clamped(method, 1)
     count = min(model.size, max(4, PROBE_RUNS // clamped.runs(model)))
-    order = np.random.default_rng(0).permutation(model.size)
+    order = np.random.default_rng(0).permutation(model.size)[:CANDIDATES]
 
     def member(job: Job) -> Array:
         base, free = method.solve(*job, stopping).marginals, free_variables(job.problem)
-        probes = jnp.asarray(order)[jnp.nonzero(free[order], size=count)[0]]
+        free = free[order]
+        probes = jnp.asarray(order)[jnp.nonzero(free, size=count)[0]]
 
         def change(variable: Array) -> Array:
             found = clamped.at(variable[None], job.problem, Start(base), stopping).marginals

@@ -72,7 +72,8 @@ def _approximations(model: Model) -> Iterator[Option]:
     ).any():  # no symmetry of the states to break
         yield best, cost, math.inf
         return
-    for count in (4, 2) if n <= MOST_CLAMPED else ():
+    # Wide factors are often constraints, under which some clamped model will not converge.
+    for count in (4, 2) if n <= MOST_CLAMPED and model.arity <= 2 else ():
         if (branches := Clamped(best, count).runs(model)) <= 16:
             yield Clamped(Phases(best), count), branches * runs * cost, SHORT
     if _is_dense(model):

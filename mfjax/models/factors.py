@@ -3,6 +3,7 @@
 A table has its factors on the last axis, so that the work on them vectorises.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -33,7 +34,10 @@ def other_axes(axis: int, arity: int) -> tuple[int, ...]:
 def average(table: Table, sides: list[Side], axes: Iterable[int]) -> Table:
     """Average over the variables on `axes`, which keep length 1."""
     for axis in axes:
-        table = jnp.sum(table * along(sides[axis], axis, len(sides)), axis, keepdims=True)
+        # With few axes, since the CPU's reductions can crash from eight up.
+        before, (states, *after, count) = table.shape[:axis], table.shape[axis:]
+        blocks = table.reshape(math.prod(before), states, math.prod(after), count)
+        table = jnp.sum(blocks * sides[axis][:, None], axis=1).reshape(*before, 1, *after, count)
     return table
 
 

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mfjax.arrays import inner, largest, matmul, or_nan
 from mfjax.solve.implicit import Vector
-from mfjax.solve.loop import iterate
+from mfjax.solve.loop import anywhere, iterate
 
 MAX_STEPS = 10_000
 
@@ -48,6 +49,28 @@ def jacobian_of(
         return lambda cotangent: pull_back(cotangent)[0]
 
     return linearised
+
+
+def symmetric_derivative(gradient: Linear, point: Vector, change: Vector) -> Vector:
+    """Return H change, for the symmetric Jacobian H of `gradient`, in forward mode both ways.
+
+    It is posed as the system x = change, y - H x = 0, for which JAX lets us give the transpose.
+    """
+
+    def times(vector: Vector) -> Vector:
+        # JAX asks for the transpose even where nothing depends on the answer.
+        product = partial(jax.jvp, gradient, (point,), (vector,))
+        return lax.cond(anywhere(jnp.any(vector != 0)), lambda: product()[1], lambda: 0 * vector)
+
+    return lax.custom_linear_solve(
+        lambda pair: (
+            pair[0],
+            pair[1] - jax.linearize(jax.checkpoint(gradient), point)[1](pair[0]),
+        ),
+        (change, 0 * change),
+        solve=lambda _, given: (given[0], given[1] + times(given[0])),
+        transpose_solve=lambda _, given: (given[0] + times(given[1]), given[1]),
+    )[1]
 
 
 def conjugate_residuals(

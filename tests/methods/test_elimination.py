@@ -44,6 +44,16 @@ def test_a_grid_and_its_derivatives_against_a_transfer_matrix():
     assert_allclose(backward @ second, oracles.slope(slope, h, second, 1e-4), rtol=1e-4)
 
 
+def test_third_derivatives_in_either_mode():
+    h, w = oracles.glass(4, 1.5)
+
+    def log_z(h):
+        return mf.infer(mf.Ising(h, w).to_factor_graph(), mf.Exact()).log_z
+
+    third = jax.jit(jax.jacfwd(jax.jacrev(jax.grad(log_z))))(h)
+    assert_allclose(third, oracles.ising(h, w).third_cumulant(), atol=1e-12)
+
+
 @pytest.mark.parametrize("shape", [(16, 16), (1, 3000)])
 def test_float32_is_enough(shape):
     h, edges, w = grid(*shape, 0.5, np.float32)

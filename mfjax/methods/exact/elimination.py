@@ -11,11 +11,20 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from mfjax.arrays import finite_part, inner, log_sum_exp, max_rows, stored, sum_rows, take
+from mfjax.arrays import (
+    finite_part,
+    inner,
+    log_sum_exp,
+    max_rows,
+    stored_with_tangents,
+    sum_rows,
+    take,
+)
 from mfjax.methods.exact.ordering import find_ordering
 from mfjax.methods.exact.schedule import Elimination, Rows, Schedule, Table
 from mfjax.models.factors import FactorSystem
 from mfjax.models.wiring import Wiring
+from mfjax.solve.linear import symmetric_derivative
 
 TERM_WORK = 8  # of one term, in enumerated states
 MOST_ORDERED = 2**33  # entries, past which no schedule is drawn up
@@ -88,10 +97,11 @@ def _summed(plan: Plan, inputs: Buffer) -> tuple[Float[Array, ""], Buffer]:
 
 @_summed.defjvp
 def _summed_jvp(plan: Plan, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    # The derivative of ln Z is at hand. That of the rest stores nothing until it is asked for.
-    log_z, chances = _summed(plan, *primals)
-    again = jax.checkpoint(lambda inputs: _up_and_down(plan, inputs)[1])
-    return (log_z, chances), (inner(chances, *tangents), jax.jvp(again, primals, tangents)[1])
+    (inputs,), (change,) = primals, tangents
+    log_z, chances = _summed(plan, inputs)
+    # Going back through the tiles would copy the buffer for each, but a Hessian is symmetric.
+    response = symmetric_derivative(lambda inputs: _up_and_down(plan, inputs)[1], inputs, change)
+    return (log_z, chances), (inner(chances, change), response)
 
 
 def _up_and_down(plan: Plan, inputs: Buffer) -> tuple[Float[Array, ""], Buffer]:
@@ -106,7 +116,7 @@ def _up_and_down(plan: Plan, inputs: Buffer) -> tuple[Float[Array, ""], Buffer]:
         first = rows.start.T[:, None] + rows.step.T[:, None] * (terms[:, None] * used)
         places = first[..., None] + take(patterns, rows.pattern.T)[:, None]
         sums = take(values, places[0]) + take(values, places[1])
-        return places, stored(jnp.where(used[..., None], sums, -jnp.inf))
+        return places, stored_with_tangents(jnp.where(used[..., None], sums, -jnp.inf))
 
     def up(carry: tuple[Buffer, Array], tile: tuple[Array, Rows]) -> tuple[Any, None]:
         (values, peaks), (start, rows) = carry, tile
@@ -121,7 +131,7 @@ def _up_and_down(plan: Plan, inputs: Buffer) -> tuple[Float[Array, ""], Buffer]:
         weights = jnp.exp(sums - finite_part(max_rows(lax.stop_gradient(sums))))
         totals = sum_rows(weights)
         made = lax.dynamic_slice(chances, (tile[0],), (height * width,)).reshape(height, width)
-        flows = stored(weights * (made / jnp.where(totals == 0, 1, totals)))
+        flows = stored_with_tangents(weights * (made / jnp.where(totals == 0, 1, totals)))
         for side in places:
             chances = chances.at[side].add(
                 flows, mode="promise_in_bounds", wrap_negative_indices=False

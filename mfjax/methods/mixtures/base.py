@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from mfjax.arrays import einsum, finite_part, log_sum_exp
+from mfjax.arrays import finite_part, log_sum_exp, matmul
 from mfjax.methods.base import Method, Result, Start
 from mfjax.models.base import Model
 from mfjax.models.problem import Problem
@@ -71,7 +71,9 @@ def mixture(results: Result, counted: Bool[Array, " runs"], method: Method, tol:
     matters = counted & ~results.contradiction & ~(jnp.isfinite(logs) & (shares <= tol))
 
     def mix(values: Array) -> Array:
-        return einsum("r,r...->...", shares, finite_part(values))
+        # Flat, since the CPU's products crash past eight axes.
+        flat = finite_part(values).reshape(len(shares), values.size // len(shares))
+        return matmul(shares, flat).reshape(values.shape[1:])
 
     def worst(reduce: Callable, values: Array, empty: Any) -> Array:
         return reduce(jnp.where(matters, values, empty))
