@@ -1,5 +1,6 @@
 """The commands and their options. JAX is imported only once there is work to do."""
 
+import gc
 import signal
 import sys
 from pathlib import Path
@@ -174,6 +175,7 @@ def contacts(
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # importing and tracing make many objects, and little garbage
     if hasattr(signal, "SIGPIPE"):  # a closed pipe ends the command quietly, as it does any other
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

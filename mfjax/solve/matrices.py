@@ -33,7 +33,8 @@ def _inverse_jvp(primals: Any, tangents: Any) -> tuple[Matrix, Matrix]:
 @jax.custom_jvp
 def positive_inverse(matrix: Matrix) -> tuple[Matrix, Float[Array, ""]]:
     """Return the inverse and ln det of a symmetric matrix; the latter NaN unless it is definite."""
-    return _by_halves(matrix, SMALL if len(matrix) <= MEDIUM else LARGE)
+    result, root = _by_halves(matrix, SMALL if len(matrix) <= MEDIUM else LARGE)
+    return result, -2 * jnp.log(jnp.diagonal(root)).sum()
 
 
 @positive_inverse.defjvp
@@ -55,15 +56,22 @@ def _inverse_factor(matrix: Matrix) -> Matrix:
     return solve_triangular(factor, jnp.eye(len(matrix), dtype=matrix.dtype), lower=True).T
 
 
-def _by_halves(matrix: Matrix, most: int) -> tuple[Matrix, Float[Array, ""]]:
+def _by_halves(matrix: Matrix, most: int) -> tuple[Matrix, Matrix]:
+    """Return the inverse, and its triangular root: going through that keeps Cholesky's accuracy."""
     if len(matrix) <= most:
         root = _through_lapack(_inverse_factor, matrix)
-        return einsum("ik,jk->ij", root, root), -2 * jnp.log(jnp.diagonal(root)).sum()
+        return _times_transposed(root, root), root
     half = -(-len(matrix) // (2 * LANES)) * LANES
-    first, first_log_det = _by_halves(matrix[:half, :half], most)
-    reach = einsum("ij,jk->ik", first, matrix[:half, half:])
-    schur = matrix[half:, half:] - einsum("ij,jk->ik", matrix[half:, :half], reach)
-    last, last_log_det = _by_halves(schur, most)
-    cross = -einsum("ij,jk->ik", reach, last)
-    first -= einsum("ij,kj->ik", cross, reach)
-    return jnp.block([[first, cross], [cross.T, last]]), first_log_det + last_log_det
+    first, first_root = _by_halves(matrix[:half, :half], most)
+    below = einsum("ij,jk->ik", matrix[half:, :half], first_root)
+    last, last_root = _by_halves(matrix[half:, half:] - _times_transposed(below, below), most)
+    corner = -einsum("ij,jk->ik", _times_transposed(first_root, below), last_root)
+    cross = _times_transposed(corner, last_root)
+    return (
+        jnp.block([[first + _times_transposed(corner, corner), cross], [cross.T, last]]),
+        jnp.block([[first_root, corner], [jnp.zeros_like(below), last_root]]),
+    )
+
+
+def _times_transposed(left: Array, right: Array) -> Array:
+    return einsum("ik,jk->ij", left, right)
