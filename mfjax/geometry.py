@@ -16,7 +16,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mfjax.arrays import einsum, inner, or_nan
-from mfjax.jobs import as_mean, map_checked, solve_whole, warn_of_failures
+from mfjax.failures import warn_of_failures
+from mfjax.jobs import as_mean, map_checked, solve_whole
 from mfjax.methods.base import Method
 from mfjax.methods.exact.method import Exact
 from mfjax.methods.mean_field import MeanField

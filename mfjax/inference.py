@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mfjax.arrays import or_nan
-from mfjax.jobs import Job, as_mean, map_checked, prepare, warn_of_failures
+from mfjax.failures import warn_of_failures
+from mfjax.jobs import Job, as_mean, map_checked, prepare
 from mfjax.methods.base import Method, Result
 from mfjax.methods.mean_field import MeanField
 from mfjax.methods.mixtures.restarted import with_restarts
@@ -49,8 +50,7 @@ def infer(
     the steps. If some members fail, `converged` marks them, and a plain call warns.
     """
     method, job, stopping = prepare(model, method, evidence, init, tol, max_steps)
-    if restarts != 0:
-        method = with_restarts(method, model, restarts, anneal)
+    method = with_restarts(method, model, restarts, anneal)
     result = solve_job(method, job, stopping)
     warn_of_failures(result.converged, method, result)
     return result

@@ -1,17 +1,15 @@
-"""What every public call does around its method: check the request, map it, report failures."""
+"""What every public call does around its method: check the request, and map it over the batch."""
 
 import numbers
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from mfjax.arrays import first_true, is_traced
-from mfjax.errors import ConvergenceWarning
 from mfjax.methods.base import Method, Result, Start
 from mfjax.methods.default import default_method
 from mfjax.methods.support import require_fit, require_kinds
@@ -157,45 +155,3 @@ def _as_start(model: Model, method: Method, init: Any) -> Start | None:
     low, high = model.CODING or (0, 1)
     stack = jnp.stack if is_traced(mean) else np.stack
     return Start(stack([high - mean, mean - low], axis=-1) / (high - low))
-
-
-def warn_of_failures(
-    converged: Bool[Array, " *batch"], method: Method, result: Result | None = None
-) -> None:
-    """Warn once, unless the call is being traced and nothing is known yet."""
-    flags = _if_known(converged)
-    if flags is None or flags.all():
-        return
-    message = f"{method} did not converge on {np.count_nonzero(~flags):,} of {flags.size:,} models."
-    failed = ~flags
-    if result is not None and (no_state := _if_known(result.log_z == -np.inf)) is not None:
-        proven = np.asarray(_if_known(result.contradiction))
-        if proven.any():
-            message += (
-                f" In {proven.sum():,}, the zeros and the evidence are a contradiction: no state "
-                "is possible, and Z = 0. Check the evidence against the tables."
-            )
-        if (no_state & ~proven).any():
-            message += (
-                f" In {(no_state & ~proven).sum():,}, it found no feasible start that avoids every "
-                "zero, so its ln Z is -inf. Pass a possible state as `init`, or use Bethe()."
-            )
-        failed &= ~no_state
-    if failed.any():
-        message += (
-            " Check that the parameters are finite and the evidence is possible; "
-            "then raise max_steps, loosen tol, use float64 or try another method."
-        )
-    warnings.warn(
-        message,
-        ConvergenceWarning,
-        stacklevel=3,
-    )
-
-
-def _if_known(flags: Array) -> np.ndarray | None:
-    """Among several processes, each speaks for its own members."""
-    known = flags.to_concrete_value() if isinstance(flags, jax.core.Tracer) else flags
-    if isinstance(known, jax.Array) and not known.is_fully_addressable:
-        return np.concatenate([np.ravel(shard.data) for shard in known.addressable_shards])
-    return None if known is None else np.asarray(known)

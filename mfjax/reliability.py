@@ -1,8 +1,8 @@
 """How far to trust an answer: its distance from a better one, and that one's own unsteadiness."""
 
 import dataclasses
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from mfjax.arrays import finite_part
+from mfjax.failures import warn_of_failures
 from mfjax.inference import solve_job
-from mfjax.jobs import Job, prepare, warn_of_failures
+from mfjax.jobs import Job, prepare
 from mfjax.methods.base import Method, Result, Start
 from mfjax.methods.bethe.method import Bethe
 from mfjax.methods.exact.method import Exact
@@ -52,21 +53,35 @@ def errors_of(
     results: list[Result], model: Model, evidence: Any, default: Method | None = None
 ) -> list[Array]:
     """Estimate the error of results at hand. For part of a batch, pass the whole's `default`."""
-    reference, errors = None, []
-    for result in results:
-        core = result.method.core
-        if core == Exact() or (core == Bethe() and model.is_forest):
-            errors.append(0 * result.residual)
-            continue
-        reference = reference or _reference(results, model, evidence, default)
-        marginals, spread = reference.result.marginals, reference.spread
-        if isinstance(result.method, Gibbs) and reference.result.method != Exact():
+
+    @cache
+    def request() -> tuple[Method, Job, Stopping]:
+        return prepare(model, default, evidence)
+
+    @cache
+    def reference() -> tuple[Array, Any]:
+        """Return the default's marginals, and an estimate of their own error."""
+        method, job, stopping = request()
+        known = [result for result in results if result.method.name == method.name]
+        marginals = (known[0] if known else solve_job(method, job, stopping)).marginals
+        if isinstance(method, Exact):
+            return marginals, 0
+        start = lax.stop_gradient(job._replace(init=Start(marginals)))
+        probing = Stopping(max(stopping.tol, 1e-7), PROBE_STEPS)
+        return marginals, _clamping_change(method.core, start, probing)
+
+    def error_of(result: Result) -> Array:
+        method, counts = result.method, model.state_counts
+        if method.core == Exact() or (method.core == Bethe() and model.is_forest):
+            return 0 * result.residual
+        if isinstance(method, Gibbs) and not isinstance(request()[0], Exact):
             # The error of a sample is how far another one is from it, over √2.
-            again = dataclasses.replace(result.method, seed=result.method.seed + 1)
+            again = dataclasses.replace(method, seed=method.seed + 1)
             other = solve_job(*prepare(model, again, evidence)).marginals
-            marginals, spread = result.marginals + (other - result.marginals) * 0.5**0.5, 0
-        errors.append(_joined(result.marginals, marginals, model.state_counts, spread))
-    return errors
+            return _joined(counts, result.marginals, other, 0) * 0.5**0.5
+        return _joined(counts, result.marginals, *reference())
+
+    return list(map(error_of, results))
 
 
 def marginal_error(marginals: Array, truth: Array, counts: Any) -> Float[Array, " *batch"]:
@@ -74,27 +89,8 @@ def marginal_error(marginals: Array, truth: Array, counts: Any) -> Float[Array, 
     return (abs(marginals - truth).sum(axis=-1) / counts.astype(truth.dtype)).mean(axis=-1)
 
 
-class _Reference(NamedTuple):
-    result: Result
-    spread: Any  # an estimate of its own error
-
-
-def _reference(
-    known: list[Result], model: Model, evidence: Any, default: Method | None
-) -> _Reference:
-    method, job, stopping = prepare(model, default, evidence)
-    result = next((r for r in known if r.method.name == method.name), None) or solve_job(
-        method, job, stopping
-    )
-    if isinstance(method, Exact):
-        return _Reference(result, 0)
-    probing = Stopping(max(stopping.tol, 1e-7), PROBE_STEPS)
-    start = lax.stop_gradient(job._replace(init=Start(result.marginals)))
-    return _Reference(result, _clamping_change(method.core, start, probing))
-
-
 @jax.jit
-def _joined(marginals: Array, reference: Array, counts: Array, spread: Any) -> Array:
+def _joined(counts: Array, marginals: Array, reference: Array, spread: Any) -> Array:
     return lax.stop_gradient(jnp.hypot(marginal_error(marginals, reference, counts), spread))
 
 
@@ -106,8 +102,7 @@ def _clamping_change(method: Method, job: Job, stopping: Stopping) -> Float[Arra
     order = np.random.default_rng(0).permutation(model.size)[:CANDIDATES]
 
     def member(job: Job) -> Array:
-        base, free = method.solve(*job, stopping).marginals, free_variables(job.problem)
-        free = free[order]
+        base, free = method.solve(*job, stopping).marginals, free_variables(job.problem)[order]
         probes = jnp.asarray(order)[jnp.nonzero(free, size=count)[0]]
 
         def change(variable: Array) -> Array:

@@ -13,7 +13,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mfjax.arrays import or_nan
 from mfjax.errors import TooLargeError
-from mfjax.jobs import Job, prepare, warn_of_failures
+from mfjax.failures import warn_of_failures
+from mfjax.jobs import Job, prepare
 from mfjax.methods.base import Method, no_tilt
 from mfjax.methods.support import require_fit, require_kinds
 from mfjax.models.base import Model

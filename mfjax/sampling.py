@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from mfjax.arrays import or_nan
-from mfjax.jobs import map_checked, warn_of_failures
+from mfjax.failures import warn_of_failures
+from mfjax.jobs import map_checked
 from mfjax.methods.gibbs.chains import Chains, States
 from mfjax.methods.gibbs.method import Gibbs
 from mfjax.methods.support import require_fit

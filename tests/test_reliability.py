@@ -32,6 +32,8 @@ def test_a_large_ferromagnet_in_a_weak_field():
     error = np.abs(mf.infer(model).mean - truth).mean() / 2
     assert error < 0.002
     assert mf.estimate_error(model) < 0.005
+    restarted = mf.infer(model, mf.Phases(mf.TAP()), restarts=2, anneal=False)
+    assert_allclose(restarted.mean, truth, atol=0.03)
     tap_error = np.abs(mf.infer(model, mf.TAP()).mean - truth).mean() / 2
     assert tap_error > 0.2
     assert_allclose(mf.estimate_error(model, mf.TAP()), tap_error, rtol=0.05)

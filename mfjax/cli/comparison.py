@@ -11,7 +11,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from mfjax.cli.inference import contradiction, plain, read_problem
+from mfjax.cli.answers import plain
+from mfjax.cli.inference import contradiction, read_problem
 from mfjax.cli.outputs import check_outputs, picture, write_together
 from mfjax.cli.session import DONE, NOT_CONVERGED, complain
 from mfjax.errors import TooLargeError

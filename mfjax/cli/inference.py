@@ -2,18 +2,18 @@
 
 import dataclasses
 import json
-import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from mfjax.cli.answers import as_arrays, as_object, as_text, why_it_failed
 from mfjax.cli.outputs import check_outputs, picture, write_together
-from mfjax.cli.session import DONE, NOT_CONVERGED, complain, inert
+from mfjax.cli.session import DONE, NOT_CONVERGED, complain
 from mfjax.inference import infer
 from mfjax.io import load
 from mfjax.io.uai_queries import format_mar, format_pr, load_evidence
-from mfjax.jobs import batch_count, prepare
+from mfjax.jobs import prepare
 from mfjax.methods.base import Method, Result
 from mfjax.methods.mixtures.clamped import Clamped
 from mfjax.methods.mixtures.restarted import with_restarts
@@ -22,6 +22,7 @@ from mfjax.models.base import Model
 from mfjax.models.problem import Problem
 from mfjax.progress import progress_bar
 from mfjax.reliability import errors_of
+from mfjax.solve.batch import batch_count
 from mfjax.solve.streaming import stream
 
 PIECE_BYTES = 2**25  # of a batch's own parameters and answers, between reports of progress
@@ -47,12 +48,14 @@ class Outputs(NamedTuple):
 def run(path: Path, evidence_path: Path | None, request: Request, outputs: Outputs) -> int:
     named = None if request.method is None else method_named(request.method)
     check_outputs([path, evidence_path], list(outputs[1:4]), outputs.plot)
+    if outputs.arrays and outputs.arrays.suffix.lower() != ".npz":
+        raise ValueError(f"{outputs.arrays}: the arrays go in an .npz. For text, use --json.")
     model, evidence = read_problem(path, evidence_path)
     result, error = _solve(model, evidence, named, request)
     if result.contradiction.all() and result.log_z.size:
         raise contradiction(path, evidence_path)
     # The arrays mark the members that failed. The other files could not.
-    write_together((outputs.arrays, lambda file: np.savez(file, **_as_arrays(result, error))))
+    write_together((outputs.arrays, lambda file: np.savez(file, **as_arrays(result, error))))
     if result.converged.all():
         write_together(
             (outputs.pr, lambda file: file.write(format_pr(result).encode())),
@@ -62,12 +65,12 @@ def run(path: Path, evidence_path: Path | None, request: Request, outputs: Outpu
 
     answer = result, error, model
     if outputs.as_json or not outputs.arrays:
-        print(json.dumps(_as_object(*answer)) if outputs.as_json else _as_text(*answer))
+        print(json.dumps(as_object(*answer)) if outputs.as_json else as_text(*answer))
     else:
         print(result)
     if result.converged.all():
         return DONE
-    complain(_failure(result) + (" No answer file was written." if any(outputs[2:]) else ""))
+    complain(why_it_failed(result) + (" No answer file was written." if any(outputs[2:]) else ""))
     return NOT_CONVERGED
 
 
@@ -107,75 +110,4 @@ def contradiction(path: Path, evidence_path: Path | None) -> ValueError:
     return ValueError(
         f"{evidence_path}: the evidence contradicts the model: no state is possible, so Z = 0 and "
         "there are no marginals. Check the observed states against the zeros of the tables."
-    )
-
-
-def plain(values: Any) -> Any:
-    """Convert to lists, with None for the numbers that JSON does not have."""
-    values = np.asarray(values)
-    return np.where(np.isfinite(values), values, np.array(None)).tolist()
-
-
-def _as_arrays(result: Result, error: Any) -> dict[str, Any]:
-    names = "mean", "marginals", "log_z", "converged", "steps", "residual"
-    arrays = {name: getattr(result, name) for name in names} | {"method": result.method.name}
-    return arrays if error is None else arrays | {"estimated_error": error}
-
-
-def _as_object(result: Result, error: Any, model: Model) -> dict[str, Any]:
-    def trimmed(rows: list, depth: int) -> list:
-        if depth:
-            return [trimmed(member, depth - 1) for member in rows]
-        return [row[:count] for row, count in zip(rows, model.state_counts.tolist())]
-
-    names = {text: value for text in ("names", "labels") if (value := getattr(model, text, None))}
-    return names | {
-        "method": result.method.name,
-        "converged": result.converged.tolist(),
-        "log_z": plain(result.log_z),
-        "steps": result.steps.tolist(),
-        "residual": plain(result.residual),
-        "estimated_error": None if error is None else plain(error),
-        "marginals": trimmed(plain(result.marginals), result.log_z.ndim),
-    }
-
-
-def _as_text(result: Result, error: Any, model: Model) -> str:
-    lines = [f"model      {model!r}", f"method     {result.method.name}"]
-    names, labels = (getattr(model, text, None) for text in ("names", "labels"))
-    for index in np.ndindex(result.log_z.shape):
-        if index:
-            lines += ["", f"member     {', '.join(map(str, index))}"]
-        verdict, steps = "yes" if result.converged[index] else "NO", result.steps[index]
-        lines += [
-            f"converged  {verdict}" + (f", after {steps} steps" if steps else ""),
-            f"ln Z       {result.log_z[index]:.10g}",
-        ]
-        if math.isfinite(result.log_z[index]):
-            if error is not None:
-                lines.append(
-                    f"error      {error[index]:.2g} (estimated mean error of the marginals)"
-                )
-            lines += ["", "variable   probability of each state"]
-            for variable, row in enumerate(result.marginals[index].tolist()):
-                cells = [f"{p:.6f}" for p in row[: model.state_counts[variable]]]
-                if labels:
-                    cells = [f"{label}={p}" for label, p in zip(labels[variable], cells) if label]
-                lines.append(
-                    inert(f"{names[variable] if names else variable:<10} " + "  ".join(cells))
-                )
-    return "\n".join(lines)
-
-
-def _failure(result: Result) -> str:
-    name, failed = result.method.name, ~result.converged
-    where = f" on {failed.sum():,} of {failed.size:,} members" if failed.ndim else ""
-    if result.contradiction.any():
-        count = result.contradiction.sum()
-        return f"{name} failed{where}: for {count:,}, the evidence contradicts the model. Check it."
-    if (result.log_z == -np.inf).any():
-        return f"{name} found no feasible start that avoids every zero{where}. Try --method bethe."
-    return (
-        f"{name} did not converge{where}: the residual is {result.residual.max():.1e}. "
-        "Raise --max-steps, loosen --tol, or try another method."
     )

@@ -11,7 +11,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from mfjax.arrays import first_true, is_traced, or_nan
-from mfjax.jobs import batch_count, map_checked, solve_whole, warn_of_failures
+from mfjax.failures import warn_of_failures
+from mfjax.jobs import batch_count, map_checked, solve_whole
 from mfjax.methods.base import Method
 from mfjax.methods.default import default_method
 from mfjax.methods.support import require_fit, require_kinds

@@ -8,12 +8,15 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from mfjax.methods.adaptive_tap import AdaptiveTAP
 from mfjax.methods.base import Method
 from mfjax.methods.bethe.method import Bethe
 from mfjax.methods.exact.method import Exact
 from mfjax.methods.mixtures.clamped import Clamped
-from mfjax.methods.mixtures.phases import Phases, phase_count
+from mfjax.methods.mixtures.phases import Phases
+from mfjax.methods.mixtures.starts import phase_count
 from mfjax.methods.plefka.method import TAP
 from mfjax.models.base import Model, Outline
 from mfjax.models.ising import Ising
@@ -21,6 +24,7 @@ from mfjax.models.matchings import Matchings
 from mfjax.models.potts import Potts
 from mfjax.models.rbm import RBM
 from mfjax.models.sparse_ising import SparseIsing
+from mfjax.solve.memory import device_bytes
 
 # What a whole batch may cost: a second or two for finer answers, and ten against wrong ones.
 SHORT, LONG = 2**29, 2**32
@@ -46,7 +50,8 @@ def _choose(outline: Outline, exact: Exact | None, solves: float) -> Method:
         work = 2 ** min(exact.log2_work(model), 1000)
         # Approximations are far less dependable on sparse models, so exactness is worth more.
         allowed = SHORT if _is_dense(model) or solves > 64 else LONG
-        if work <= LONG and (work * solves <= allowed or work <= 2 * plain_cost):
+        cheap = work <= LONG and (work * solves <= allowed or work <= 2 * plain_cost)
+        if cheap and 4 * exact.workspace(model) <= device_bytes():  # in float64 too, with room
             return exact
     for method, cost, budget in options:
         if cost * solves <= budget or (budget == LONG and solves <= 1):
@@ -67,9 +72,7 @@ def _approximations(model: Model) -> Iterator[Option]:
     best, cost = (TAP(), tap) if model.arity > WIDEST_FACTOR else (Bethe(), bethe)
     if _is_dense(model) and not isinstance(model, Potts):
         best, cost = AdaptiveTAP(), 1000 * n**2 + 3 * n**3
-    if (
-        (model.state_counts > 1) & (model.state_counts < model.state_counts.max())
-    ).any():  # no symmetry of the states to break
+    if len(np.setdiff1d(model.state_counts, [1])) > 1:  # the states have no symmetry to break
         yield best, cost, math.inf
         return
     # Wide factors are often constraints, under which some clamped model will not converge.

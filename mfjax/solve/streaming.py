@@ -76,9 +76,9 @@ def stream(
     joined = jax.tree.map(lambda leaf: _empty((shape[0], *leaf.shape[1:]), leaf.dtype), first)
 
     def finish(start: int) -> None:
-        answer = launch(start) if start else first
+        answer, overlap = launch(start) if start else first, -start % width
         for whole, part in zip(jax.tree.leaves(joined), jax.tree.leaves(answer)):
-            whole[start : start + width] = part
+            whole[start + overlap : start + width] = np.asarray(part)[overlap:]
         advance(1 / len(starts))
 
     # LAPACK's own threads would fight ours for the cores.
