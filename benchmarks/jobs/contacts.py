@@ -28,8 +28,7 @@ def measure(path, run):
     alignment, stem = mf.load_alignment(path), path.with_name(path.name.split(".")[0])
     standard = np.asarray(mf.contacts(alignment, **STANDARD))
     peer = alignment.states, len(alignment.alphabet)
-    # Both are in float32, and the peer adds up tens of thousands of rows in it.
-    require_close(stem.name, standard, dca.scores(*peer), 5e-3 * standard.max())
+    require_close(stem.name, standard, dca.scores(*peer), 2e-3)
     ours, theirs = warm(lambda: mf.contacts(alignment), lambda: dca.scores(*peer))
     separation = 4 if alignment.kind == "RNA" else 6
     return {

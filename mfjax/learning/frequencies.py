@@ -14,7 +14,7 @@ from mfjax.methods.plefka.method import Naive
 from mfjax.models.potts import Potts, own_pairs
 from mfjax.solve.memory import require_memory
 
-BLOCK_ROWS = 1024  # added up on their own, so that float32 loses no small weight
+BLOCK_ROWS = 1024  # counted at once, in the cache
 
 
 def require_room(columns: int, states: int, dtype: Any, matrices: int = 6) -> None:
@@ -32,6 +32,10 @@ def pair_frequencies(
     """Count each pair of columns once, with one addition a row where a product would take Q²."""
     n, padding = rows.shape[1], -len(rows) % BLOCK_ROWS
     blocks = jnp.pad(rows, ((0, padding), (0, 0))).reshape(-1, BLOCK_ROWS, n).mT
+    # Whole numbers add up exactly. In float32 the pairs would disagree on the single columns, and
+    # the inversion would magnify that.
+    dtype, bits = shares.dtype, 8 * shares.dtype.itemsize
+    shares = jnp.round(shares * 2.0 ** (bits - 2)).astype(f"int{bits}")
     shares = jnp.pad(shares, (0, padding)).reshape(-1, BLOCK_ROWS)
 
     def at_distance(distance: Array) -> Float[Array, "n qq"]:
@@ -43,6 +47,7 @@ def pair_frequencies(
         return lax.scan(add, jnp.zeros((n, states**2), shares.dtype), (blocks, shares))[0]
 
     counts = lax.map(at_distance, jnp.arange(n // 2 + 1)).reshape(-1, n, states, states)
+    counts = counts.astype(dtype) / shares.sum().astype(dtype)
     i, j = jnp.indices((n, n))
     ahead = (j - i) % n <= n // 2
     tables = counts[jnp.where(ahead, j - i, i - j) % n, jnp.where(ahead, i, j)]
