@@ -37,7 +37,7 @@ def rows(settings):
             **{name: f"{e:.4f}" if sound else f"({e:.4f})" for name, (e, sound) in found.items()},
             "Chosen": answer["method"],
             "Seconds, GB": f"{run.seconds:.0f}, {run.megabytes / 1000:.1f}",
-            "Naive bound": f"{naive.log_z - log_z:+.3f}",
+            "Naive bound": f"{float(naive.log_z) - log_z:+.3f}",
             "libDAI's": f"{float(peers[path.stem, 'libDAI_MF']['log_z_error']):+.3f}",
         }
         jax.clear_caches()

@@ -47,10 +47,10 @@ def measure(case, size, rates):
     # What is slowest on a large batch is not tried on one ten times larger.
     candidates = work.baselines[: 2 if size > case.sizes[1] else None]
     with full_precision():
-        options = [(warm(call, budget=0)[0], call, None) for call in candidates]
+        options = [(min(seconds(call), seconds(call)), call, None) for call in candidates]
         if not work.traceable:
             with threadpool_limits(1):
-                options += [(warm(call, budget=0)[0], call, 1) for call in candidates]
+                options += [(seconds(call), call, 1) for call in candidates]
     _, baseline, threads = min(options, key=lambda option: option[0])
     agreement(case, work, baseline)
     with full_precision(), threadpool_limits(threads):

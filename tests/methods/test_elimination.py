@@ -57,7 +57,8 @@ def test_third_derivatives_in_either_mode():
 @pytest.mark.parametrize("shape", [(16, 16), (1, 3000)])
 def test_float32_is_enough(shape):
     h, edges, w = grid(*shape, 0.5, np.float32)
-    result = mf.infer(mf.SparseIsing(h, edges, w), mf.Exact())
+    with jax.enable_x64(False):  # the plan is kept, and must serve both
+        result = mf.infer(mf.SparseIsing(h, edges, w), mf.Exact())
     precise = mf.infer(mf.SparseIsing(h.astype(float), edges, w), mf.Exact())
     assert result.marginals.dtype == np.float32
     assert_allclose(result.marginals, precise.marginals, atol=3e-6)

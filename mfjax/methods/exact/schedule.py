@@ -162,7 +162,7 @@ class Elimination:
         rows = Rows._make([*np.split(flat[..., :8], 4, axis=2), flat[..., 8], flat[..., 9]])
         offsets = [_offsets(axes) for axes in patterns]
         padded = np.stack([np.pad(row, (0, width - len(row))) for row in offsets])
-        roots = np.array([table.start for table in self.roots])
+        roots = np.array([table.start for table in self.roots], np.int32)
         return Schedule(rows, padded, self.depth, first_row, roots, len(self.joins))
 
     def _rows(self, table: Table, width: int, patterns: dict[tuple, int]) -> np.ndarray:
