@@ -242,7 +242,7 @@ def binary(rows, columns, dtype):
 
 
 @case("`fit`, pseudolikelihood, 60 columns", "NumPy L-BFGS", "rows", (500, 10_000), False)
-@case("`BoltzmannMachine`, the same", "NumPy L-BFGS", "rows", (500, 10_000), True)
+@case("`BoltzmannMachine`, pseudolikelihood", "NumPy L-BFGS", "rows", (500, 10_000), True)
 def fit(as_estimator, rows, dtype):
     data, options = binary(rows, 60, dtype), {"penalty": 0.01, "stage": "pseudolikelihood"}
 
@@ -260,7 +260,7 @@ def fit(as_estimator, rows, dtype):
 
 
 @case("`train`, RBM of 200 × 64", "`BernoulliRBM`", "rows", (500, 5000), False)
-@case("`RestrictedBoltzmannMachine`, the same", "`BernoulliRBM`", "rows", (500, 5000), True)
+@case("`RestrictedBoltzmannMachine`, 200 × 64", "`BernoulliRBM`", "rows", (500, 5000), True)
 def train(as_estimator, rows, dtype):
     """Five epochs. What they agree on is the mean of the reconstructed data."""
     data, options = binary(rows, 200, dtype), {"n_iter": 5, "batch_size": 50, "random_state": 0}

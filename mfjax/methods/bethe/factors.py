@@ -61,7 +61,10 @@ class FactorNetwork:
         return self.system.couplings.has_zeros()
 
     def stiffness(self) -> States:
-        return self.system.couplings.collect(self.end_chances + self.silence())
+        # On the host: the compiler would take seconds to fold this constant.
+        chances = np.broadcast_to(self.end_chances, self.ports.size)
+        totals = np.bincount(self.ports.states, chances, len(self.system.h))
+        return jnp.asarray(totals, self.system.h.dtype)
 
     def importance(self, field: States) -> Vector:
         weights = jnp.sqrt(self.system.mean(field))
