@@ -8,6 +8,8 @@ import pytest
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Small matrices gain nothing from threads, which the workers would fight over.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+if jax.__version_info__ < (0, 11):  # which still has an older code generator that compiles faster
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 2)
 # Nearly all of the time goes into tracing and compiling tiny programs.

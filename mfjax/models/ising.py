@@ -135,7 +135,7 @@ def _is_symmetric(w: Float[Array, "*batch n n"]) -> Bool[Array, ""]:
     """Test to rounding, by multiplying from both sides: far cheaper than to transpose."""
     probe = np.random.default_rng(0).uniform(1, 2, w.shape[-1]).astype(w.dtype)
     probe[1::2] *= -1
-    probes = jnp.zeros_like(w[..., 0]) + probe  # sharded like `w`
+    probes = 0 * w[..., 0, :] + probe  # sharded like `w`
     right, left = matmul(w, probes[..., None])[..., 0], matmul(probes[..., None, :], w)[..., 0, :]
     rounding = 16 * jnp.finfo(w.dtype).eps * jnp.max(abs(right), axis=-1, keepdims=True)
     return ~jnp.any(abs(right - left) > rounding)
