@@ -177,7 +177,7 @@ class Model:
         return merged.unchecked(offset=self.offset)
 
     def with_hidden(self, rows: Float[Array, "... visible"]) -> Float[Array, "... n"]:
-        """StepInfo data into evidence."""
+        """Turn data into evidence."""
         padding = [(0, 0)] * (rows.ndim - 1) + [(0, self.size - rows.shape[-1])]
         return (jnp if is_traced(rows) else np).pad(rows, padding, constant_values=np.nan)
 

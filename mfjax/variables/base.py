@@ -128,7 +128,7 @@ class Variables(Module):
 
     @abstractmethod
     def belief(self, total: Vector) -> Vector:
-        """StepInfo a sum of messages into a field, with -inf for what is ruled out."""
+        """Turn a sum of messages into a field, with -inf for what is ruled out."""
 
     @abstractmethod
     def change(self, old: Vector, new: Vector) -> Vector:

@@ -52,7 +52,7 @@ class Chains:
     def annealed(
         self, key: Key[Array, ""], count: int, steps: int
     ) -> tuple[States, Float[Array, " chains"]]:
-        """StepInfo the couplings on slowly. The mean of exp of the second result estimates Z."""
+        """Turn the couplings on slowly. The mean of exp of the second result estimates Z."""
         system, (start_key, key) = self.system, jax.random.split(key)
         slope = jax.vmap(partial(system.softened, 1, SOFT_PENALTY))
 
