@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 from numpy.typing import ArrayLike
 
-from mfjax.arrays import first_true, in_current_precision, is_traced, standard_promotion
+from mfjax.arrays import Flag, first_true, in_current_precision, is_traced, standard_promotion
 from mfjax.errors import UnsupportedError
 from mfjax.methods.base import Method, Result, Start
 from mfjax.methods.bethe import Bethe
@@ -89,10 +89,26 @@ def prepare(
 
 
 def run(query: Query, request: Request) -> PyTree:
-    """Answer for each member. The batch is compiled whole, or for threads, or to be streamed."""
+    """Answer for each member, by a method that is planned for this call."""
     model, evidence = request.problem[:2]
-    if evidence is not None and not query.method.core.ITERATES:
-        query = query.replace(method=query.method.specialised(model.outline, evidence))
+    if not query.method.core.ITERATES:
+        if evidence is not None:
+            query = query.replace(method=query.method.specialised(model.outline, evidence))
+        if (hopeful := query.method.hopeful(model.outline)) and not is_traced((query, request)):
+            answer = _launch(query.replace(method=hopeful), request)
+            if not is_traced(answer) and not _has_nan(answer):
+                return answer
+    return _launch(query, request)
+
+
+@jax.jit
+def _has_nan(answer: PyTree[Array]) -> Flag:
+    return jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(answer)]).any()
+
+
+def _launch(query: Query, request: Request) -> PyTree:
+    """The batch is compiled whole, or for threads, or to be streamed."""
+    model, evidence = request.problem[:2]
     alone = model.offset.size == 1 and (evidence is None or evidence.size == model.size)
     if alone and request.init is None and request.data is None:
         return _compiled(query, request)

@@ -34,11 +34,17 @@ BLOCK_ENTRIES = 2**18  # that are enumerated at once
 # These also choose the default method. Work is counted in enumerated states, of about 2 ns.
 
 # choice. What a batch may cost: a second or two for finer answers, and ten against wrong ones.
-SHORT_BUDGET, LONG_BUDGET = 2**29, 2**32
+SHORT_BUDGET, LONG_BUDGET, EXACT_BUDGET = 2**29, 2**32, 2**34
 SPIN_WORK, MESSAGE_WORK = 150, 30  # of a solve by TAP and by belief propagation
 INVERSE_WORK = 1000, 3  # of a solve by adaptive TAP, for each of N² and N³
 MIN_DENSE_SIZE = 42  # spins, from which a crowded graph counts as dense
 
-# competition_accuracy.
-TERM_WORK = 8  # of one term of an elimination
-SLIGHT_WORK = 2**20  # which is not worth a search for less, nor a compilation for each evidence
+# contraction.
+TERM_WORK = 8  # of one term of a small join
+ROW_COST, TILE_COST = 6, 200  # of their schedule, in entries
+ENTRY_WORK, PRODUCT_WORK, MAX_PLUS_WORK = 4, 1 / 32, 1 / 2  # of a large join's entries and terms
+UNROLLING_WORK = 2**20  # that a join must save to be compiled alone: a hundredth of what that takes
+ORDERING_WORK = 2**14  # of a greedy order, for each variable
+ROUND_WORK, ROTATION_WORK = 2**14, 8  # of a round of annealing, and for each of its joins
+SLIGHT_WORK = 2**16  # which is not worth a plan
+COMPILATION_WORK = 2**29  # past which a batch gets a plan of its own for its observed variables

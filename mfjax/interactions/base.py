@@ -17,6 +17,7 @@ from mfjax.interactions.marginals import FactorTables, Joints
 from mfjax.interactions.messages import MessageRule
 from mfjax.pytree import Module
 from mfjax.solve.blocks import ExactAnswer
+from mfjax.solve.choice import Choice, Chooser
 from mfjax.structure.hypergraph import Hypergraph
 from mfjax.structure.tables import flattened, strength
 from mfjax.structure.wiring import varying
@@ -36,6 +37,8 @@ class ExactEngine(NamedTuple):
     log2_work: float
     entries: int
     solve: Callable[["System"], ExactAnswer]
+    choose: Callable[["System", Chooser], Choice]  # states, numbered from 0
+    hopeful: "ExactEngine | None" = None  # as for `Method.hopeful`
 
 
 class Interaction(Module):
@@ -199,8 +202,8 @@ class Interaction(Module):
 
     # Exact inference.
 
-    def exact_engine(self) -> ExactEngine | None:
-        """Return None to leave the sum to enumeration or elimination."""
+    def exact_engine(self, maximise: bool) -> ExactEngine | None:
+        """Return None to leave the sum, or the maximum, to enumeration or contraction."""
         return None
 
     def cross_energy(

@@ -1,19 +1,15 @@
-"""Couplings between two layers of spins, and their exact sum."""
-
-import math
+"""Couplings between two layers of spins."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mfjax.arrays import Scalar, Vector, einsum, log_2cosh, matmul
+from mfjax.arrays import Scalar, Vector, einsum, matmul
+from mfjax.interactions import layers
 from mfjax.interactions.base import ExactEngine, Scopes
 from mfjax.interactions.marginals import Joints
 from mfjax.interactions.pairs import Pairs
-from mfjax.interactions.system import System
-from mfjax.solve.blocks import GROUP, ExactAnswer, Tally, normalised, spin_states, sum_blocks
-from mfjax.tuning import BLOCK_ENTRIES
 from mfjax.variables.base import Marginals
 from mfjax.variables.spins import Spins
 
@@ -104,52 +100,9 @@ class Bipartite(Pairs):
             w, wide, narrow = w.T, narrow, wide
         return 2 * einsum("a,ab,b->", narrow, einsum("ia,i,ib->ab", w, wide, w) ** 2, narrow)
 
-    def exact_engine(self) -> ExactEngine:
-        small, large = sorted(self.entries.shape)
-        length = _block_length(small, large)
-        entries = 8 * length * (small + large) + 8 * min(GROUP, 2**small // length) * small * large
-        return ExactEngine(small + math.log2(small + large), entries, _enumerated)
+    def exact_engine(self, maximise: bool) -> ExactEngine:
+        return layers.engine(*sorted(self.entries.shape))
 
 
 def _multiply(w: Float[Array, "visible hidden"], vector: Vector) -> Vector:
     return jnp.concatenate([matmul(w, vector[len(w) :]), matmul(vector[: len(w)], w)])
-
-
-def _enumerated(system: System) -> ExactAnswer:
-    """Enumerate the smaller layer; the other sums itself."""
-    w, spins = system.couplings.operator().entries, system.variables
-    assert isinstance(spins, Spins)
-    small, large = np.split(np.arange(spins.size), [len(w)])
-    if len(small) > len(large):
-        w, small, large = w.T, large, small
-    length = _block_length(len(small), len(large))
-    seen = spins.where_observed(1, jnp.zeros_like(system.h))
-
-    def block(number: Array) -> tuple[Array, Tally]:
-        states = spin_states(number * length + jnp.arange(length), len(small), w.dtype)
-        fields = einsum("si,ij->sj", states, w) + system.h[large]
-        sums, odds = log_2cosh(fields), jnp.exp(-2 * jnp.where(fields < 0, -fields, fields))
-        down, up = (jnp.where((fields < 0) == low, 1, odds) / (1 + odds) for low in (True, False))
-        energy = matmul(states, system.h[small])
-        if spins.evidence is not None:
-            given = seen[large]
-            sums = jnp.where(given == 0, sums, given * fields)
-            down, up = jnp.where(given == 0, down, given < 0), jnp.where(given == 0, up, given > 0)
-            energy = jnp.where((states == -seen[small]).any(axis=1), -jnp.inf, energy)
-
-        def tally(weights: Array) -> list[Array]:
-            sides = weights[:, None] * (1 - states) / 2, weights[:, None] * (1 + states) / 2
-            cells = [[einsum("si,sj->ij", side, p) for p in (down, up)] for side in sides]
-            return [jnp.stack([*cells[0], *cells[1]], axis=-1)]
-
-        return energy + matmul(sums, jnp.ones(len(large), w.dtype)), tally
-
-    log_z, (pairs,) = sum_blocks(block, 2 ** len(small) // length)
-    pairs = pairs.reshape(*w.shape, 2, 2)
-    pairs = pairs if small[0] == 0 else pairs.transpose(1, 0, 3, 2)
-    marginals = normalised(jnp.concatenate([pairs[:, 0].sum(axis=2), pairs[0].sum(axis=1)]))
-    return ExactAnswer(log_z, marginals, pairs)
-
-
-def _block_length(small: int, large: int) -> int:
-    return 2 ** min(small, max(8, (BLOCK_ENTRIES // large).bit_length() - 1))

@@ -25,9 +25,8 @@ from mfjax.errors import TooLargeError, UnsupportedError
 from mfjax.interactions.base import EdgeProbs, ExactEngine, Interaction, Linear, Scopes
 from mfjax.interactions.marginals import Joints
 from mfjax.interactions.messages import SUM_PRODUCT, MessageRule, Semiring
-from mfjax.interactions.permanent import permanent
+from mfjax.interactions.permanent import choose_matchings, permanent
 from mfjax.interactions.system import System
-from mfjax.solve.blocks import ExactAnswer
 from mfjax.solve.rules import custom_jvp
 from mfjax.variables.base import Marginals, Values
 from mfjax.variables.spins import Spins
@@ -129,15 +128,21 @@ class Matching(Interaction):
     def message_rule(self, system: System, edge_probs: EdgeProbs) -> MessageRule:
         return MatchingRule(self, system)
 
-    def exact_engine(self) -> ExactEngine:
-        def solve(system: System) -> ExactAnswer:
+    def exact_engine(self, maximise: bool) -> ExactEngine:
+        def arguments(system: System) -> tuple[Edges, Edges, Vector, Vector]:
             couplings: Matching = system.couplings  # type: ignore[assignment]
             barred, *slacks = couplings.conditions(system)
-            return permanent(couplings.weights, barred + system.h.reshape(barred.shape), *slacks)
+            return couplings.weights, barred + system.h.reshape(barred.shape), *slacks  # type: ignore[return-value]
 
         small, large = sorted(self.weights.shape)
+        work, entries = small + math.log2(small * large) + 2, 12 * (small + large) * 2**small
+        if maximise:
+            work, entries = math.log2(small**2 * (small + large)), 8 * small * large
         return ExactEngine(
-            small + math.log2(small * large) + 2, 12 * (small + large) * 2**small, solve
+            work,
+            entries,
+            lambda system: permanent(*arguments(system)),
+            lambda system, chooser: choose_matchings(*arguments(system), chooser),
         )
 
     def influence(self) -> Linear:

@@ -125,6 +125,10 @@ class Method(Module):
         """Return this method as planned for the evidence of a whole batch, if that is known."""
         return self
 
+    def hopeful(self, outline: Outline) -> "Method | None":
+        """Return this method without a guard that is slow to compile. It gives NaN instead."""
+        return None
+
     def entries(self, outline: Outline) -> int:
         """Estimate the numbers that one member takes, besides the model itself."""
         return 16 * int(outline.variables.state_counts.sum())

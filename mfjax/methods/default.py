@@ -20,10 +20,16 @@ from mfjax.methods.plefka.method import TAP
 from mfjax.models.base import Outline
 from mfjax.models.problem import Evidence
 from mfjax.solve.memory import device_bytes
-from mfjax.tuning import INVERSE_WORK, LONG_BUDGET, MESSAGE_WORK, SHORT_BUDGET, SPIN_WORK
+from mfjax.tuning import (
+    EXACT_BUDGET,
+    INVERSE_WORK,
+    LONG_BUDGET,
+    MESSAGE_WORK,
+    SHORT_BUDGET,
+    SPIN_WORK,
+)
 from mfjax.variables.spins import Spins
 
-MAX_PLANNED = 20_000  # variables, past which planning an elimination is itself not cheap
 MAX_CLAMPED = 500  # variables, past which clamping a few changes little
 
 Option = tuple[Method, float, float]  # with its cost for one member, and what the batch may cost
@@ -31,25 +37,28 @@ Option = tuple[Method, float, float]  # with its cost for one member, and what t
 
 def default_method(outline: Outline, evidence: Evidence, solves: float) -> Method:
     """Return the most accurate method that can afford to make this many `solves`."""
-    exact = Exact().specialised(outline, evidence) if outline.size <= MAX_PLANNED else None
-    return _choose(outline, exact, solves)
+    return _choose(outline, Exact().specialised(outline, evidence), solves)
 
 
 @lru_cache(64)
-def _choose(outline: Outline, exact: Exact | None, solves: float) -> Method:
+def _choose(outline: Outline, exact: Exact, solves: float) -> Method:
     options = list(_approximations(outline))
     plain, plain_cost, _ = options[-1]
-    if exact is not None:
-        work = 2 ** min(exact.log2_work(outline), 1000)
-        # Approximations are far less dependable on sparse models, so exactness is worth more.
-        allowed = SHORT_BUDGET if outline.couplings.is_dense or solves > 64 else LONG_BUDGET
-        cheap = work <= LONG_BUDGET and (work * solves <= allowed or work <= 2 * plain_cost)
-        if cheap and 16 * exact.entries(outline) <= device_bytes():  # in float64 too, with room
-            return Exact()
+    # Approximations are far less dependable on sparse models, so exactness is worth more.
+    allowed = SHORT_BUDGET if outline.couplings.is_dense or solves > 64 else EXACT_BUDGET
+    if is_affordable(
+        exact, outline, min(EXACT_BUDGET, max(allowed / max(solves, 1), 2 * plain_cost))
+    ):
+        return Exact()
     for method, cost, budget in options:
         if cost * solves <= budget or (budget == LONG_BUDGET and solves <= 1):
             return method
     return plain
+
+
+def is_affordable(exact: Exact, outline: Outline, work: float) -> bool:
+    # The memory must do in float64 too, with room.
+    return exact.fits(outline, work) and 16 * exact.entries(outline) <= device_bytes()
 
 
 def _approximations(outline: Outline) -> Iterator[Option]:

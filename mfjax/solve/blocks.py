@@ -11,11 +11,13 @@ from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 from mfjax.arrays import einsum, finite_part, safe_log
+from mfjax.solve.choice import Choice, Chooser
 
 GROUP = 128  # blocks whose sums are held at once
 
 # From weights to joint marginals, each with its states on the last axis, and not yet normalised.
 Tally = Callable[[Array], list[Float[Array, "... states"]]]
+Block = Callable[[Array], tuple[Array, Tally]]  # from its number, the log-weights of some states
 Sums = tuple[Float[Array, ""], list[Array]]  # a log-scale, and a tally on that scale
 
 
@@ -29,13 +31,8 @@ def spin_states(codes: Array, count: int, dtype: np.dtype) -> Float[Array, "stat
     return (2 * (codes[:, None] >> np.arange(count, dtype=np.int32) & 1) - 1).astype(dtype)
 
 
-def sum_blocks(
-    block: Callable[[Array], tuple[Array, Tally]], count: int
-) -> tuple[Float[Array, ""], list[Array]]:
-    """Return ln Z and the marginals, from a power of two of blocks.
-
-    `block(number)` gives the log-weights of some states, and how to turn weights into marginals.
-    """
+def sum_blocks(block: Block, count: int) -> tuple[Float[Array, ""], list[Array]]:
+    """Return ln Z and the marginals, from a power of two of blocks."""
 
     def summed(count: int, first: Array) -> Sums:
         if count == 1:
@@ -51,6 +48,20 @@ def sum_blocks(
     peak, sums = summed(count, jnp.int32(0))
     total = sums[0].reshape(-1, sums[0].shape[-1])[0].sum()
     return finite_part(peak) + safe_log(total), list(map(normalised, sums))
+
+
+def choose_in_blocks(block: Block, count: int, chooser: Chooser) -> Choice:
+    """Choose states, each as the number of its block and its place in the flattened block."""
+
+    def within(number: Array) -> Choice:
+        total, places = chooser.stream(number).among(block(number)[0].ravel())
+        return Choice(total, jnp.stack([jnp.full_like(places, number), places], axis=1))
+
+    def merged(old: Choice, number: Array) -> tuple[Choice, None]:
+        return chooser.stream(~number).either(old, within(number)), None
+
+    first = within(jnp.int32(0))
+    return lax.scan(merged, first, np.arange(1, count, dtype=np.int32))[0] if count > 1 else first
 
 
 def normalised(weights: Array, axis: int = -1) -> Array:

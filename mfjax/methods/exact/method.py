@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,43 +11,53 @@ from mfjax.arrays import or_nan
 from mfjax.errors import TooLargeError, UnsupportedError
 from mfjax.interactions.base import ExactEngine
 from mfjax.methods.base import Method, Result, Start
-from mfjax.methods.exact import elimination, spins
+from mfjax.methods.contraction.engine import Contraction
+from mfjax.methods.contraction.plan import find_plan
+from mfjax.methods.exact import spins
 from mfjax.models.base import Outline
 from mfjax.models.problem import Evidence, Problem
 from mfjax.solve.solvers import Solver
-from mfjax.tuning import SLIGHT_WORK
+from mfjax.tuning import COMPILATION_WORK, SLIGHT_WORK
 from mfjax.variables.spins import Spins
 
-MAX_WORK = 2**32  # in enumerated states
-MAX_VARIABLES, MAX_MESSAGES, MAX_TABLES = (
-    100_000,
-    4_000_000,
-    2**30,
-)  # that elimination is planned for
+MAX_WORK = 2**34  # in enumerated states
+MAX_TABLES = 2**30  # entries, past which no contraction is planned
 MAX_DENSE = 30  # unobserved variables that all interact
 
 
 class Exact(Method):
-    """Sum over all states: by variable elimination where the graph allows, else in blocks."""
+    """Sum over all states: by contracting the tables where the graph allows, else in blocks."""
 
     FINDS_FACTOR_MARGINALS = True
     ITERATES = False
 
     observed: frozenset[int] = dataclasses.field(default=frozenset(), init=False)
+    maximise: bool = dataclasses.field(default=False, init=False)  # for the mode
+    is_hopeful: bool = dataclasses.field(default=False, init=False)
 
     def specialised(self, outline: Outline, evidence: Evidence) -> "Exact":
-        if not isinstance(evidence, np.ndarray) or self.log2_work(outline) <= math.log2(
-            SLIGHT_WORK
-        ):
+        if not isinstance(evidence, np.ndarray):
             return self
-        always = np.flatnonzero(~np.isnan(evidence).reshape(-1, outline.size).any(axis=0))
-        return self.replace(observed=frozenset(always.tolist())) if len(always) else self
+        rows = evidence.reshape(-1, outline.size)
+        always = np.flatnonzero(~np.isnan(rows).any(axis=0))
+        if not len(always) or self.fits(outline, COMPILATION_WORK / max(1, len(rows))):
+            return self
+        return self.replace(observed=frozenset(always.tolist()))
 
-    def log2_work(self, outline: Outline) -> float:
-        return _engine(outline, self.observed).log2_work
+    def fits(self, outline: Outline, work: float) -> bool:
+        """Say whether one member takes at most this work, without a search that cannot help."""
+        most = min(MAX_WORK, 2 ** math.ceil(math.log2(max(work, 1))))
+        return _engine(outline, self.observed, self.maximise, most).log2_work <= math.log2(work)
+
+    def engine(self, outline: Outline) -> ExactEngine:
+        engine = _engine(outline, self.observed, self.maximise, MAX_WORK)
+        return self.is_hopeful and engine.hopeful or engine
+
+    def hopeful(self, outline: Outline) -> "Exact | None":
+        return self.replace(is_hopeful=True) if self.engine(outline).hopeful else None
 
     def check(self, outline: Outline) -> None:
-        if (work := self.log2_work(outline)) > math.log2(MAX_WORK):
+        if (work := self.engine(outline).log2_work) > math.log2(MAX_WORK):
             amount = f"about 2^{work:.0f}" if math.isfinite(work) else "far too many"
             raise TooLargeError(
                 f"Exact would add up {amount} terms on this {outline.name} of {outline.size:,} "
@@ -56,14 +66,11 @@ class Exact(Method):
             )
 
     def entries(self, outline: Outline) -> int:
-        return _engine(outline, self.observed).entries
+        return self.engine(outline).entries
 
     def solve(self, problem: Problem, init: Start | None, solver: Solver) -> Result:
-        engine, system = (
-            _engine(problem.model.outline, self.observed),
-            problem.without_nan().system(),
-        )
-        log_z, marginals, joints = engine.solve(system)
+        system = problem.without_nan().system()
+        log_z, marginals, joints = self.engine(problem.model.outline).solve(system)
         log_z, residual = or_nan(~problem.has_nan(), (log_z, jnp.zeros_like(log_z)))
         mean, converged = system.variables.expected_value(marginals), jnp.isfinite(log_z)
         return Result(
@@ -75,24 +82,27 @@ class Exact(Method):
 
 
 @lru_cache(32)
-def _engine(outline: Outline, observed: frozenset[int]) -> ExactEngine:
+def _engine(outline: Outline, observed: frozenset[int], maximise: bool, most: int) -> ExactEngine:
     couplings, size = outline.couplings, outline.size
-    if engine := couplings.exact_engine():
+    if engine := couplings.exact_engine(maximise):
         return engine
     has_spins = isinstance(outline.variables, Spins)
     best = spins.engine(size)._replace(log2_work=size if has_spins else math.inf)
     if couplings.IS_COMPLETE and (size - len(observed) > MAX_DENSE or has_spins and not observed):
         return best
-    if best.log2_work <= math.log2(SLIGHT_WORK) - 4 or size > MAX_VARIABLES:
-        return best
-    if couplings.message_count > MAX_MESSAGES or couplings.table_entries > MAX_TABLES:
+    if best.log2_work <= math.log2(SLIGHT_WORK) or couplings.table_entries > MAX_TABLES:
         return best
     try:
-        tables = outline.evaluate(lambda system: system.couplings.tabulated()).couplings
+        wiring = outline.evaluate(lambda system: system.couplings.tabulated()).couplings.wiring  # type: ignore[attr-defined]
     except UnsupportedError:
         return best
-    plan = elimination.Plan(tables.wiring, observed)  # type: ignore[attr-defined]
-    if math.log2(plan.work) >= best.log2_work:
+    plan = find_plan(wiring, observed, maximise, most)
+    if plan is None or math.log2(plan.work) >= best.log2_work:
         return best
-    entries = 2 * int(plan.entries + plan.inputs)
-    return ExactEngine(math.log2(plan.work), entries, partial(elimination.solve, plan))
+
+    def engine_of(hopeful: bool) -> ExactEngine:
+        run = Contraction(wiring, observed, plan, hopeful)
+        return ExactEngine(math.log2(plan.work), plan.entries, run.solve, run.choose)
+
+    may_hope = plan.large.any() and not maximise
+    return engine_of(False)._replace(hopeful=engine_of(True) if may_hope else None)

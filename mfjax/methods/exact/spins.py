@@ -7,7 +7,8 @@ from jaxtyping import Array, Float, Int
 from mfjax.arrays import einsum, matmul, take
 from mfjax.interactions.base import ExactEngine
 from mfjax.interactions.system import System
-from mfjax.solve.blocks import ExactAnswer, Tally, spin_states, sum_blocks
+from mfjax.solve.blocks import Block, ExactAnswer, Tally, choose_in_blocks, spin_states, sum_blocks
+from mfjax.solve.choice import Choice, Chooser
 from mfjax.tuning import BLOCK_ENTRIES
 
 BLOCK_SPINS = BLOCK_ENTRIES.bit_length() - 1  # the states of the others are scanned
@@ -15,15 +16,40 @@ MAX_MARGINAL = 12  # spins in a term, past which no table is made of its joint s
 
 
 def engine(size: int) -> ExactEngine:
-    return ExactEngine(size, 4 * 2 ** min(size, BLOCK_SPINS), solve)
+    return ExactEngine(size, 4 * 2 ** min(size, BLOCK_SPINS), solve, choose)
 
 
 def solve(system: System) -> ExactAnswer:
+    narrow = system.couplings.arity <= MAX_MARGINAL
+    scopes = (
+        np.arange(len(system.h))[:, None],
+        *map(np.asarray, system.couplings.scopes if narrow else ()),
+    )
+    log_z, (marginals, *joints) = sum_blocks(*_blocks(system, scopes))
+    stacks = [joint.reshape(len(s), *[2] * s.shape[1]) for joint, s in zip(joints, scopes[1:])]
+    return ExactAnswer(
+        log_z, marginals, system.couplings.arranged(marginals, stacks) if narrow else None
+    )
+
+
+def choose(system: System, chooser: Chooser) -> Choice:
+    total, chosen = choose_in_blocks(*_blocks(system, ()), chooser)
+    n, (number, place) = len(system.h), chosen.T
+    split, rows = _block_shape(n)
+    codes = (place // rows, split), (number * rows + place % rows, n - split)
+    return Choice(total, jnp.hstack([spin_states(*half, np.dtype("int32")) > 0 for half in codes]))
+
+
+def _block_shape(size: int) -> tuple[int, int]:
+    """Return the spins on the left, and how many states of the others a block has."""
+    inside = min(size, BLOCK_SPINS)
+    return inside // 2, 2 ** (inside - inside // 2)
+
+
+def _blocks(system: System, scopes: tuple[np.ndarray, ...]) -> tuple[Block, int]:
     """Split the spins in two, so that a block of states is a matrix and costs a product."""
     n, dtype, evidence = len(system.h), system.h.dtype, system.variables.evidence  # type: ignore[attr-defined]
-    inside = min(n, BLOCK_SPINS)
-    split, narrow = inside // 2, system.couplings.arity <= MAX_MARGINAL
-    scopes = np.arange(n)[:, None], *map(np.asarray, system.couplings.scopes if narrow else ())
+    split, rows = _block_shape(n)
 
     def own_energy(spins: Array, part: slice) -> Array:
         energy = einsum("si,i->s", spins, system.h[part])
@@ -32,21 +58,13 @@ def solve(system: System) -> ExactAnswer:
         return jnp.where((spins == -evidence[part]).any(axis=1), -jnp.inf, energy)
 
     def block(number: Array) -> tuple[Array, Tally]:
-        rows = 2 ** (inside - split)
-        codes = (
-            jnp.arange(2**split, dtype=jnp.int32),
-            number * rows + jnp.arange(rows, dtype=jnp.int32),
-        )
+        codes = jnp.arange(2**split, dtype="int32"), number * rows + jnp.arange(rows, dtype="int32")
         left, right = spin_states(codes[0], split, dtype), spin_states(codes[1], n - split, dtype)
         energy = system.couplings.cross_energy(left, right)
         energy += own_energy(left, slice(split))[:, None] + own_energy(right, slice(split, None))
         return energy, lambda weights: _tally(scopes, split, *codes, weights)
 
-    log_z, (marginals, *joints) = sum_blocks(block, 2 ** (n - inside))
-    stacks = [joint.reshape(len(s), *[2] * s.shape[1]) for joint, s in zip(joints, scopes[1:])]
-    return ExactAnswer(
-        log_z, marginals, system.couplings.arranged(marginals, stacks) if narrow else None
-    )
+    return block, 2 ** (n - split) // rows
 
 
 def _tally(

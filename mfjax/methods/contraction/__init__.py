@@ -1,0 +1,1 @@
+"""Sum a network of tables exactly, by joining them two at a time."""

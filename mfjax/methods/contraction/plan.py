@@ -1,0 +1,117 @@
+"""Choose the tree, the joins that are matrix products, and the variables to slice.
+
+A plan depends on the structure alone, and its search on no clock, so it is the same everywhere.
+"""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool
+
+from mfjax.methods.contraction.annealing import annealed, movable
+from mfjax.methods.contraction.network import Network
+from mfjax.methods.contraction.ordering import Ordering, orderings
+from mfjax.methods.contraction.tree import Tree
+from mfjax.structure.wiring import Wiring
+from mfjax.tuning import (
+    ENTRY_WORK,
+    MAX_PLUS_WORK,
+    ORDERING_WORK,
+    PRODUCT_WORK,
+    ROTATION_WORK,
+    ROUND_WORK,
+    TERM_WORK,
+    UNROLLING_WORK,
+)
+
+HOPELESS = 2**50  # terms, from which no search brings a tree within reach
+MAX_UNROLLED = 128  # joins that are compiled one by one
+SLICE_ENTRIES = 2**26  # that the large joins may hold at once
+MAX_BUFFER = 2**30  # entries of the small joins, which have 32-bit indices
+
+# The rounds of each annealing, and by how much it and the later ones may yet lower the work.
+SEARCHES = (2500, 2**15), (10_000, 2**9), (40_000, 2**6), (120_000, 2**2)
+
+
+class Plan(NamedTuple):
+    tree: Tree
+    large: Bool[np.ndarray, " nodes"]  # with all their ancestors
+    sliced: tuple[int, ...]  # the tree is summed once for each joint state of these
+    work: float
+
+    @property
+    def entries(self) -> int:
+        """Estimate the numbers that are held at once."""
+        small = self.tree.terms[~self.large].sum() + len(self.tree.network.owner)
+        return int(2 * small + 1.5 * self.tree.entries[self.large].sum())
+
+
+def find_plan(wiring: Wiring, observed: frozenset[int], maximise: bool, most: float) -> Plan | None:
+    """Search for as long as that may pay, and while the work may still come down to `most`."""
+    plan, gain = _searched(wiring, observed, maximise, 0), math.inf
+    for stage, (rounds, hope) in enumerate(SEARCHES, 1):
+        if plan is None or plan.work > hope * most or gain < 1.3:
+            break
+        joins = movable(plan.tree).sum() if plan.work > rounds * ROUND_WORK / 4 else 0
+        cost = rounds * (ROUND_WORK + ROTATION_WORK * joins * (1 + joins / 1000))
+        if not joins or cost > min(4 * plan.work, most):
+            break
+        better = _searched(wiring, observed, maximise, stage)
+        plan, gain = better, plan.work / better.work  # type: ignore[union-attr]
+    return plan and (_sliced(plan, maximise) if plan.work <= most else plan)
+
+
+@lru_cache(16)
+def _searched(wiring: Wiring, observed: frozenset[int], maximise: bool, stage: int) -> Plan | None:
+    if not stage:
+        network = Network.of(wiring).without(observed)
+        ordering = _best_ordering(network)
+        return ordering and _planned(Tree.of(network, ordering), maximise)
+    plan = _searched(wiring, observed, maximise, stage - 1)
+    assert plan is not None
+    tree = annealed(plan.tree, SEARCHES[stage - 1][0], ENTRY_WORK / _term_work(maximise))
+    return min(plan, _planned(tree, maximise), key=lambda plan: plan.work)
+
+
+def _best_ordering(network: Network) -> Ordering | None:
+    best, spent = None, 0
+    for attempt, (ordering, visits) in enumerate(orderings(network, HOPELESS)):
+        best = min(filter(None, (best, ordering)), key=lambda o: o.terms, default=None)
+        spent += ORDERING_WORK * visits
+        if spent > 4 * TERM_WORK * best.terms if best else attempt >= 2 and spent > 2**26:
+            break
+    return best
+
+
+def _planned(tree: Tree, maximise: bool, sliced: tuple[int, ...] = ()) -> Plan:
+    """Take the joins above some size for large: the size that costs least, with compilation."""
+    slices = math.prod(tree.network.counts[list(sliced)].tolist())
+    as_large = ENTRY_WORK * tree.entries + _term_work(maximise) * tree.terms
+
+    def plan_with(large: Bool[np.ndarray, " nodes"]) -> Plan:
+        small = tree.terms[~large].sum()
+        work = TERM_WORK * small * (1 if small < MAX_BUFFER else 2**10) + as_large[large].sum()
+        return Plan(tree, large, sliced, slices * float(work))
+
+    marks = (tree.terms > 2**bits for bits in range(14, 26))
+    closed = [tree.with_ancestors(large) for large in marks if 0 < large.sum() <= MAX_UNROLLED]
+    options = [np.zeros(len(tree.parent), bool), *(c for c in closed if c.sum() <= MAX_UNROLLED)]
+    return min(map(plan_with, options), key=lambda p: p.work + UNROLLING_WORK * p.large.sum())
+
+
+def _sliced(plan: Plan, maximise: bool) -> Plan:
+    """Fix the variable that the most entries depend on, until the rest fit."""
+    while (total := plan.tree.entries[plan.large].sum()) > SLICE_ENTRIES:
+        tree, (nodes, variables) = plan.tree, plan.tree.kept
+        shares = np.bincount(variables, tree.entries[nodes] * plan.large[nodes]) / total
+        if shares.max() < 0.1:
+            break
+        network = tree.network.without([variable := int(shares.argmax())])
+        plan = _planned(Tree(network, tree.children), maximise, (*plan.sliced, variable))
+    return plan
+
+
+def _term_work(maximise: bool) -> float:
+    return MAX_PLUS_WORK if maximise else PRODUCT_WORK

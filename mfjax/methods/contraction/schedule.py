@@ -1,0 +1,188 @@
+"""Lay out the small joins of a tree as rows for one program, which so compiles once.
+
+All tables lie in one buffer, and rows that do not wait for each other are packed into tiles. Joins
+of one kind are written out once, so the rest is a few passes over arrays, however many there are.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from mfjax.methods.contraction.steps import (
+    FIRST_STEP,
+    PACKED,
+    Join,
+    Patterns,
+    offsets,
+    packed,
+    split,
+)
+from mfjax.methods.contraction.tree import Tree, ragged
+from mfjax.tuning import ROW_COST, TILE_COST
+
+WIDEST, LARGEST_TILE, DEEPEST = 512, 2**14, 32
+
+
+class Rows(NamedTuple):
+    """For each operand of each row: where its terms start, and how they and its columns step."""
+
+    start: Int[np.ndarray, "tiles 2 rows"]
+    stride: Int[np.ndarray, "tiles 2 rows"]
+    pattern: Int[np.ndarray, "tiles 2 rows"]
+    terms: Int[np.ndarray, "tiles rows"]
+    source: Int[np.ndarray, "tiles 2 rows"]
+    target: Int[np.ndarray, "tiles rows"]
+
+
+class Schedule:
+    """Tables are numbered: the leaves, and then those that steps make. Idle rows make `nothing`."""
+
+    def __init__(self, tree: Tree, small: Bool[np.ndarray, " joins"]) -> None:
+        self.tree, self.nothing, nodes = tree, tree.leaves - 1, tree.leaves + np.flatnonzero(small)
+        kind, axes = _kinds(tree, nodes)
+        copies, counts = np.bincount(kind), np.bincount(tree.network.counts[tree.summed.variable])
+        depths = {2} | {k for k in np.argsort(counts)[-2:].tolist() if 2 < k <= DEEPEST}
+        options = ([Join(own, depth) for own in axes] for depth in sorted(depths))
+        joins = min(options, key=lambda joins: copies @ list(map(_cost, joins)))
+        self.depth = joins[0].depth
+
+        # Every step of every join, as late as the join's parent allows.
+        steps = [(join, step) for join in joins for step in join.steps]
+        lengths, heights = np.array([(len(j.steps), j.steps[-1].level) for j in joins]).T
+        join, local = ragged(lengths[kind])
+        step = (np.cumsum(lengths) - lengths)[kind][join] + local
+        height = np.zeros(len(tree.parent), np.int32)
+        height[nodes] = heights[kind]
+        level = np.array([s.level for _, s in steps])[step] - tree.along_paths(height)[nodes][join]
+        level -= level.min()
+        shapes = [join.shape(step) for join, step in steps]
+        self.width, tile = _tiling(shapes, step, level, self.depth)
+
+        self.number = np.arange(len(tree.parent))
+        self.number[nodes] = self.nothing + np.cumsum(lengths[kind])
+        self.tables, made = tree.leaves + len(step), tree.leaves + np.arange(len(step))
+        operands = np.array([s.operands for _, s in steps]).T[:, step]
+        side = np.clip(operands - 1, 0, 1)
+        sources = np.select(
+            [operands >= FIRST_STEP, operands > 0],
+            [made - local + operands - FIRST_STEP, self.number[tree.children[small][join, side]]],
+            self.nothing,
+        )
+
+        patterns: Patterns = {(): 0}
+        parts = [join.rows(step, self.width, patterns) for join, step in steps]
+        self.patterns = np.zeros((len(patterns), self.width), np.int32)
+        for row, columns in zip(self.patterns, map(offsets, patterns)):
+            row[: len(columns)] = columns
+        lengths = np.array([part.shape[1] for part in parts])
+        first, total = _tiled(level, lengths[step], tile)
+        self.first_row = -(-len(tree.network.owner) // self.width)
+        self.starts = np.append(tree.network.starts, (self.first_row + first) * self.width)
+
+        owner, row = ragged(lengths[step])
+        place, row = first[owner] + row, (np.cumsum(lengths) - lengths)[step][owner] + row
+        origin, target = np.full(total, -1), np.full(total, -1)
+        origin[place], target[place] = row, owner
+        sources = np.append(sources, [[self.nothing]] * 2, axis=1).astype(np.int32)[:, target]
+        columns = np.concatenate([*parts, np.zeros((7, 1), np.int32)], axis=1)[:, origin]
+        columns[:2] += self.starts[sources]
+        fields = (
+            *np.split(columns[:6], 3),
+            columns[6],
+            sources,
+            np.append(made, self.nothing)[target],
+        )
+        self.rows = Rows._make(
+            np.moveaxis(f.reshape(*f.shape[:-1], -1, tile), -2, 0).astype(np.int32) for f in fields
+        )
+        self._level = level
+
+    def steps(self) -> Int[np.ndarray, "tiles steps"]:
+        """Return the tables that steps make, in tiles that do not wait for each other."""
+        counts = np.bincount(self._level)
+        tile = _best_tile(counts, 1)[1]
+        place, total = _tiled(self._level, np.ones_like(self._level), tile)
+        tables = np.full(total, self.nothing, np.int32)
+        tables[place] = self.tree.leaves + np.arange(len(place))
+        return tables.reshape(-1, tile)
+
+    def places(self, node: int, variables: list[int]) -> Int[np.ndarray, " entries"]:
+        """Locate the entries of a node's table, with its variables in this order."""
+        network = self.tree.network
+        if node < self.tree.leaves:
+            own = network.table == node
+            strides = dict(zip(network.variable[own].tolist(), network.stride[own].tolist()))
+        else:
+            shape = tuple(network.counts[sorted(variables)].tolist())
+            strides = dict(zip(sorted(variables), packed(shape, self.width)))
+        axes = [(network.counts[v], strides[v]) for v in variables]
+        return int(self.starts[self.number[node]]) + offsets(axes)
+
+
+def _kinds(tree: Tree, nodes: Int[np.ndarray, " joins"]) -> tuple[np.ndarray, list[list]]:
+    """Number the joins alike if they differ only in names, and describe the axes of each kind."""
+    network, n, is_used = (
+        tree.network,
+        len(tree.network.counts),
+        np.zeros(len(tree.parent) + 1, bool),
+    )
+    is_used[nodes] = True
+
+    def keys(node: np.ndarray, variable: np.ndarray) -> Int[np.ndarray, " axes"]:
+        return (node.astype(np.int64) * n + variable)[is_used[node]]
+
+    axes = np.sort(np.append(2 * keys(*tree.kept), 2 * keys(*tree.summed) + 1))
+    (axes, is_summed), columns = np.divmod(axes, 2), np.zeros((4, len(axes)), np.int32)
+    columns[:2] = network.counts[axes % n], is_summed
+    made = tree.kept.node >= tree.leaves
+    for child, variable, stride in [
+        (network.table, network.variable, network.stride),
+        (tree.kept.node[made], tree.kept.variable[made], np.full(made.sum(), PACKED, np.int32)),
+    ]:
+        parent = tree.parent[child]
+        side = tree.children[parent - tree.leaves, 1] == child
+        used = is_used[parent]
+        columns[2 + side[used], np.searchsorted(axes, keys(parent, variable))] = stride[used]
+
+    ends = np.searchsorted(axes, np.append(nodes, len(tree.parent)) * n)
+    digest = ragged(np.diff(ends))[1].astype(np.uint64)
+    for column in *columns, 0:  # splitmix64's mixer
+        digest = (digest + np.uint64(column) + 0x9E3779B97F4A7C15) * 0xBF58476D1CE4E5B9
+        digest ^= digest >> 29
+    totals = np.append(np.uint64(0), np.cumsum(digest))[ends]
+    _, firsts, kind = np.unique(np.diff(totals), return_index=True, return_inverse=True)
+    return kind, [columns[:, ends[j] : ends[j + 1]].T.tolist() for j in firsts]
+
+
+def _cost(join: Join) -> float:
+    return (join.depth + 1.0) * sum(split(join.shape(s), 1)[1] + ROW_COST for s in join.steps)
+
+
+def _tiling(shapes: list, step: np.ndarray, level: np.ndarray, depth: int) -> tuple[int, int]:
+    """Return the best width of a row, and rows in a tile."""
+    pairs, copies = np.unique(level.astype(np.int64) * len(shapes) + step, return_counts=True)
+    level, step = np.divmod(pairs, len(shapes))
+
+    def options() -> Iterator[tuple[float, int, int]]:
+        powers = {base**power for base in (2, depth) for power in range(10)}
+        for width in (width for width in powers if width <= WIDEST):
+            rows = np.array([split(shape, width)[1] for shape in shapes])
+            yield *_best_tile(np.bincount(level, rows[step] * copies), width), width
+
+    _, tile, width = min(options())
+    return width, tile
+
+
+def _best_tile(rows: Int[np.ndarray, " levels"], width: int) -> tuple[float, int]:
+    tiles = (1 << power for power in range((LARGEST_TILE // width).bit_length()))
+    return min((np.ceil(rows / t).sum() * (t * (width + ROW_COST) + TILE_COST), t) for t in tiles)
+
+
+def _tiled(level: np.ndarray, lengths: np.ndarray, tile: int) -> tuple[np.ndarray, int]:
+    """Place runs of these lengths by level, each level in whole tiles; and count the places."""
+    order, gaps = np.argsort(level, kind="stable"), -np.bincount(level, lengths).astype(int) % tile
+    first = np.empty(len(level), np.int64)
+    first[order] = np.cumsum(lengths[order]) - lengths[order]
+    return first + (np.cumsum(gaps) - gaps)[level], int(lengths.sum() + gaps.sum())
