@@ -21,6 +21,8 @@ from .learning.inversion import invert as invert
 from .learning.likelihood import log_likelihood as log_likelihood
 from .learning.likelihood import pseudo_log_likelihood as pseudo_log_likelihood
 from .learning.training import train as train
+from .maximising import Mode as Mode
+from .maximising import mode as mode
 from .methods.adaptive_tap import AdaptiveTAP as AdaptiveTAP
 from .methods.base import Method as Method
 from .methods.base import Result as Result

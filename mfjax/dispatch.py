@@ -6,7 +6,7 @@ import numbers
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -48,6 +48,15 @@ class Query(Module):
 
     @abstractmethod
     def answer(self, request: Request) -> PyTree[Array]: ...
+
+    @property
+    def is_random(self) -> bool:
+        return self.method.core.IS_RANDOM
+
+    def hopeful(self, model: Model) -> Self | None:
+        """Return a query that a plain call tries first: see `Method.hopeful`."""
+        method = self.method.hopeful(model)
+        return method and self.replace(method=method)
 
     def workspace(self, request: Request) -> int:
         """Estimate the bytes that one member takes."""
@@ -91,13 +100,12 @@ def prepare(
 def run(query: Query, request: Request) -> PyTree:
     """Answer for each member, by a method that is planned for this call."""
     model, evidence = request.problem[:2]
-    if not query.method.core.ITERATES:
-        if evidence is not None:
-            query = query.replace(method=query.method.specialised(model.outline, evidence))
-        if (hopeful := query.method.hopeful(model.outline)) and not is_traced((query, request)):
-            answer = _launch(query.replace(method=hopeful), request)
-            if not is_traced(answer) and not _has_nan(answer):
-                return answer
+    if evidence is not None and not query.method.core.ITERATES:
+        query = query.replace(method=query.method.specialised(model.outline, evidence))
+    if (hopeful := query.hopeful(model)) and not is_traced((query, request)):
+        answer = _launch(hopeful, request)
+        if not is_traced(answer) and not _has_nan(answer):
+            return answer
     return _launch(query, request)
 
 
@@ -112,7 +120,7 @@ def _launch(query: Query, request: Request) -> PyTree:
     alone = model.offset.size == 1 and (evidence is None or evidence.size == model.size)
     if alone and request.init is None and request.data is None:
         return _compiled(query, request)
-    request = numbered(query, request) if query.method.core.IS_RANDOM else request
+    request = numbered(query, request) if query.is_random else request
     check_compatible(model.outline, query.method)
     sizes = query.workspace(request), query.answer_size(request) * model.dtype.itemsize
     return run_batch(lambda part: _compiled(query, part), request, query.ranks(request), *sizes)

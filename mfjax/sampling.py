@@ -1,28 +1,26 @@
 """Draw states from a model."""
 
-import math
 import numbers
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 from numpy.typing import ArrayLike
 
 from mfjax.arrays import Flag, is_traced, or_nan
 from mfjax.dispatch import Query, Request, prepare, run
 from mfjax.failures import known_failures, warn
-from mfjax.interactions.system import System
 from mfjax.methods.base import as_key
 from mfjax.methods.compatibility import check_types
+from mfjax.methods.default import exact_if_affordable
+from mfjax.methods.exact.method import Exact
 from mfjax.methods.gibbs.chains import COMPLETION_SWEEPS, Chains
 from mfjax.methods.gibbs.method import Gibbs
 from mfjax.models.base import Model
 from mfjax.models.checks import as_real
 from mfjax.models.problem import as_evidence
+from mfjax.solve.choice import Chooser
 from mfjax.variables.base import States
-
-MAX_LISTED = 2**16  # states, up to which samples are exact
 
 
 def sample(
@@ -35,14 +33,12 @@ def sample(
 ) -> Float[Array, "*batch count n"]:
     """Draw `count` states in the model's coding, with a key from `jax.random.key(seed)`.
 
-    Up to 2¹⁶ states they are exact. Past that, each ends a Gibbs chain of `sweeps` sweeps, annealed
-    over the first half. With `init` (..., count, N) the chains start from those states instead,
-    whatever the size; hidden units and NaN there are first drawn given the rest of their row.
+    They are exact where `Exact` is affordable. Elsewhere each ends a Gibbs chain of `sweeps`
+    sweeps, annealed over the first half. With `init` (..., count, N) chains start from those states
+    on any model; hidden units and NaN there are first drawn given the rest of their row.
     A member that has no possible state, or is NaN, gives NaN.
     """
     check_types(model, None)
-    if not model.outline.couplings.HAS_MEAN_FIELD and _is_listed(model, None):
-        model, evidence = model.to_factor_graph(), as_evidence(model, evidence)
     if not all(isinstance(number, numbers.Integral) and number > 0 for number in (count, sweeps)):
         raise ValueError(
             f"count and sweeps must be whole numbers from 1 up, not {count}, {sweeps}."
@@ -53,18 +49,16 @@ def sample(
         )
     starts = None if init is None else _as_starts(model, init, count)
     gaps = starts is not None and (is_traced(starts) or bool((starts != starts).any()))
-    _, solver, request = prepare(model, method := Gibbs(key), evidence)
-    query = _Sampling(method, solver, int(count), int(sweeps), COMPLETION_SWEEPS * gaps)
+    evidence = as_evidence(model, evidence)
+    exact = exact_if_affordable(Exact(), model.outline, evidence) if init is None else None
+    method, solver, request = prepare(model, exact or Gibbs(), evidence)
+    query = _Sampling(method, solver, key, int(count), int(sweeps), COMPLETION_SWEEPS * gaps)
     states, valid = run(query, request._replace(data=starts))
     if (failed := known_failures(valid)) is not None:
         warn(
             f"No samples were drawn from {failed.sum():,} of {failed.size:,} models. Check that "
             "the parameters are finite and the evidence is possible"
-            + (
-                "."
-                if _is_listed(model, starts)
-                else "; then raise sweeps, or pass possible `init`."
-            )
+            + ("." if exact else "; then raise sweeps, or pass possible `init`.")
         )
     return states
 
@@ -77,52 +71,45 @@ def _as_starts(model: Model, init: ArrayLike, count: int) -> Float[Array, "*batc
     return model.with_hidden(rows) if rows.shape[-1] < model.size else rows
 
 
-def _is_listed(model: Model, init: Array | None) -> bool:
-    return init is None and np.log2(model.state_counts).sum() <= math.log2(MAX_LISTED)
-
-
 class _Sampling(Query):
-    method: Gibbs
+    key: Array
     count: int
     sweeps: int
     completing: int  # sweeps that draw what `init` leaves open
 
+    @property
+    def is_random(self) -> bool:
+        return True
+
     def answer(self, request: Request) -> tuple[Float[Array, "count n"], Flag]:
         problem, _, init = jax.lax.stop_gradient(request)
-        system, (first, second) = (
-            problem.system(),
-            jax.random.split(problem.key(as_key(self.method.seed))),
-        )
-        chains, half = Chains(system), self.sweeps // 2
-        if _is_listed(problem.model, init):
-            states = _from_list(first, system, self.count)
-        elif init is None:
-            states = chains.run(
-                second, annealed_states(first, chains, self.count, half), self.sweeps - half
-            )
+        system, key = problem.without_nan().system(), problem.key(as_key(self.key))
+        if isinstance(self.method, Exact):
+            engine = self.method.engine(problem.model.outline)
+            log_z, numbers = engine.choose(system, Chooser(key, self.count))
+            rows, valid = system.variables.coded(numbers.astype(log_z.dtype)), jnp.isfinite(log_z)
         else:
-            states = chains.run(second, chains.completed(first, init, self.completing), self.sweeps)
-        valid = chains.possible(states).all() & problem.is_posed() & ~problem.has_nan()
-        return or_nan(valid, system.rows_of(states)), valid
+            states = self._from_chains(key, chains := Chains(system), init)
+            rows, valid = system.rows_of(states), chains.possible(states).all()
+        valid &= problem.is_posed() & ~problem.has_nan()
+        return or_nan(valid, rows), valid
+
+    def _from_chains(self, key: Array, chains: Chains, init: Array | None) -> States:
+        (first, second), half = jax.random.split(key), self.sweeps // 2
+        if init is None:
+            start = annealed_states(first, chains, self.count, half)
+            return chains.run(second, start, self.sweeps - half)
+        return chains.run(second, chains.completed(first, init, self.completing), self.sweeps)
 
     def workspace(self, request: Request) -> int:
-        model, rows = request.problem.model, self.count
-        if _is_listed(model, request.data):
-            rows = max(rows, math.prod(model.state_counts.tolist()))
-        return (
-            32 * rows * (int(model.state_counts.sum()) + model.outline.couplings.series_entries(1))
-        )
+        model = request.problem.model
+        each = 32 * self.count * int(model.state_counts.sum())
+        if isinstance(self.method, Exact):
+            return each // 4 + super().workspace(request)
+        return each + 32 * self.count * model.outline.couplings.series_entries(1)
 
     def answer_size(self, request: Request) -> int:
         return self.count * request.problem.model.size
-
-
-def _from_list(key: Array, system: System, count: int) -> States:
-    counts = system.variables.state_counts.tolist()
-    numbers = jnp.stack(jnp.unravel_index(jnp.arange(math.prod(counts)), counts), axis=1)
-    states = system.states_of(system.variables.coded(numbers).astype(system.h.dtype))
-    probs = jax.nn.softmax(jax.vmap(system.log_weight)(states))
-    return jax.random.choice(key, states, (count,), p=probs)
 
 
 def annealed_states(key: Array, chains: Chains, count: int, steps: int) -> States:

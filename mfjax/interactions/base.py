@@ -41,6 +41,11 @@ class ExactEngine(NamedTuple):
     hopeful: "ExactEngine | None" = None  # as for `Method.hopeful`
 
 
+class Scores(NamedTuple):
+    energies: Float[Array, " chains"]
+    zeros_met: Float[Array, " chains"] | int
+
+
 class Interaction(Module):
     """Terms of the log-weight that join variables, in one member of a batch.
 
@@ -197,8 +202,12 @@ class Interaction(Module):
     # Sampling.
 
     def sweep(self, system: "System", states: States, step: sweeps.Step) -> States:
-        """Draw each variable once, given the others."""
+        """Draw each variable given the others, `step.sweeps` times."""
         return sweeps.by_colour(system, states, step)
+
+    def scores(self, states: States) -> Scores:
+        zeros = jax.vmap(self.zeros_met)(states) if self.may_forbid else 0
+        return Scores(jax.vmap(self.energy)(states), zeros)
 
     # Exact inference.
 

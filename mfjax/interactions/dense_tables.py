@@ -63,21 +63,23 @@ class DenseTables(AllPairs):
         return partial(matmul, strength(self.pairs.reshape(n * n, -1).T, shape).reshape(n, n))
 
     def sweep(self, system: System, states: States, step: sweeps.Step) -> States:
-        own, (key, beta, _, held) = system.variables.log_table(system.h), step
+        own, beta, held = system.variables.log_table(system.h), step.beta, step.held
         (n, q), chains = own.shape, len(states)
 
         def update(chosen: Float[Array, "n q chains"], inputs: tuple) -> tuple[Array, None]:
             variable, rows, field, mark = inputs
             field = field[:, None] + beta * einsum("as,sc->ac", rows, chosen.reshape(-1, chains))
-            totals = jnp.cumsum(jnp.exp(field - field.max(axis=0)), axis=0)
-            state = jnp.sum(totals <= mark * totals[-1], axis=0)
-            drawn = jax.nn.one_hot(state, q, axis=0, dtype=chosen.dtype)
+            drawn = jax.nn.one_hot(sweeps.drawn_state(field, mark), q, axis=0, dtype=chosen.dtype)
             drawn = drawn if held is None else jnp.where(held[:, variable], chosen[variable], drawn)
             return chosen.at[variable].set(drawn), None
 
-        marks = jax.random.uniform(key, (n, chains), states.dtype)
-        inputs = jnp.arange(n), self.matrix.reshape(n, q, -1), own, marks
-        return lax.scan(update, states.T.reshape(n, q, -1), inputs)[0].reshape(-1, chains).T
+        def sweep(key: Array, chosen: Float[Array, "n q chains"]) -> Array:
+            marks = jax.random.uniform(key, (n, chains), states.dtype)
+            return lax.scan(
+                update, chosen, (jnp.arange(n), self.matrix.reshape(n, q, -1), own, marks)
+            )[0]
+
+        return step.repeat(sweep, states.T.reshape(n, q, -1)).reshape(-1, chains).T
 
 
 def as_matrix(pairs: Tables) -> Tables:

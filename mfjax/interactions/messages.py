@@ -4,10 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from mfjax.arrays import Scalar, Vector, log_sum_exp, max_rows
+from mfjax.errors import UnsupportedError
 from mfjax.interactions.marginals import Joints
 from mfjax.solve.fixed_point import distance
 from mfjax.variables.base import Marginals
@@ -47,6 +49,14 @@ class MessageRule(ABC):
     @abstractmethod
     def log_z(self, messages: Vector, field: Vector) -> Scalar:
         """Return Σ ln(Z_factor / Π Z_variable), each times the factor's edge probability."""
+
+    def peaks(self, messages: Vector, field: Vector) -> Scalar:
+        """Add up the largest entry of each factor's log-table plus its cavities."""
+        raise UnsupportedError("the largest entry of each factor")
+
+    def spread(self, values: Vector) -> Vector:
+        """Give each message its variable's value: the transpose of `collect`."""
+        return jax.vjp(self.collect, self.zero)[1](values)[0]
 
     @abstractmethod
     def joints(self, messages: Vector, field: Vector) -> Joints:

@@ -170,6 +170,12 @@ class PairRule(MessageRule):
         shares = fusion_barrier(logs) / 2 - pairs.to_edges(log_2cosh(field))
         return jnp.sum(pairs.to_vertices(self.probs * shares))
 
+    def peaks(self, messages: Vector, field: Vector) -> Scalar:
+        cavity = self.pairs.to_edges(field) - messages
+        other = self.pairs.reverse(cavity)
+        peaks = jnp.maximum(jnp.abs(cavity + other) + self.w, jnp.abs(cavity - other) - self.w)
+        return jnp.sum(peaks) / 2
+
     def joints(self, messages: Vector, field: Vector) -> Joints:
         return [self.pairs.by_scope(self._joints_like_w(messages, field))]
 

@@ -157,6 +157,15 @@ class ParityRule(MessageRule):
             total += jnp.sum(log_2cosh(w) + agreement)
         return total
 
+    def peaks(self, messages: Vector, field: Vector) -> Scalar:
+        """Every sign has its way, but for the weakest if their product is negative."""
+        total = self.zero[:0].sum()
+        for w, cavities in zip(self.weights, self._cavities(messages, field)):
+            sizes = jnp.abs(signed := jnp.vstack([w, cavities]))
+            total += jnp.sum(sizes, where=sizes < CERTAIN / 2)
+            total -= jnp.sum((1 - _sign(signed).prod(axis=0)) * sizes.min(axis=0))
+        return total
+
     def joints(self, messages: Vector, field: Vector) -> Joints:
         groups = zip(self.graph.indices, self.weights, self._cavities(messages, field))
         return [_Joints(w[: len(sets)], c.T[: len(sets)]) for sets, w, c in groups]

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from mfjax.arrays import Flag, Scalar, Vector, einsum, finite_part, log_root, log_sum_exp
+from mfjax.arrays import Flag, Scalar, Vector, einsum, finite_part, log_root, log_sum_exp, max_rows
 from mfjax.interactions.base import EdgeProbs, Interaction, Scopes
 from mfjax.interactions.marginals import Deferred, Joints, joint_marginals
 from mfjax.interactions.messages import MessageRule, Semiring
@@ -134,6 +134,12 @@ class SharedRule(StateRule):
 
         inputs = [self.factor_probs, *self._sides(messages, self.variables.log_marginals(field))]
         return _in_blocks(block, inputs, len(self.table)).sum()
+
+    def peaks(self, messages: Vector, field: Vector) -> Scalar:
+        def block(*sides: Side) -> Float[Array, " f"]:
+            return max_rows(self.table + outer(jnp.add, sides))
+
+        return _in_blocks(block, self._sides(messages, field), len(self.table)).sum()
 
     def joints(self, messages: Vector, field: Vector) -> Joints:
         cavities = [side.T for side in self._sides(messages, field)]

@@ -2,21 +2,28 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
-from mfjax.arrays import Scalar, Vector, fusion_barrier, scatter_sum, take
-from mfjax.interactions.base import Scopes
+from mfjax.arrays import Scalar, Vector, einsum, fusion_barrier, matmul, scatter_sum, take
+from mfjax.interactions import sweeps
+from mfjax.interactions.base import Scopes, Scores
 from mfjax.interactions.marginals import Joints
 from mfjax.interactions.pairs import Pairs
+from mfjax.interactions.system import System
 from mfjax.structure.graph import Graph, Slots
 from mfjax.structure.hypergraph import sum_by_vertex
 from mfjax.tuning import MIN_DENSE_SIZE
-from mfjax.variables.base import Marginals
+from mfjax.variables.base import Marginals, States
 from mfjax.variables.spins import Spins
+
+POOL_ROWS = 509
 
 Edges = Float[Array, " slots"]
 
@@ -86,6 +93,39 @@ class Sparse(Pairs):
 
     def arranged(self, marginals: Marginals, joints: Joints) -> Float[Array, "e 2 2"]:
         return joints[0].reshape(-1, 2, 2)  # type: ignore[union-attr]
+
+    def scores(self, states: States) -> Scores:
+        first, second = (take(states.T, ends) for ends in self.graph.edges.T)
+        return Scores(matmul(self.w, first * second), 0)
+
+    def sweep(self, system: System, states: States, step: sweeps.Step) -> States:
+        blocking, chains = self.graph.blocking, len(states)
+        shape, width = (len(blocking.variables), chains), blocking.ends.shape[2]
+        own = system.variables.where_observed(jnp.inf, system.h)  # type: ignore[attr-defined]
+        neighbours = np.append(blocking.places[self.graph.edges[:, ::-1]], np.int32(0))
+        w = take(jnp.append(step.beta * self.w, 0), blocking.ends // 2)
+        # A search makes Metropolis moves, and each sweep reads one pool of noise from another row.
+        pool = jax.random.exponential(step.key, (shape[0] + POOL_ROWS, chains), own.dtype) / 2
+
+        def coupled(tile: tuple[Array, Array], spins: Array) -> Array:
+            return einsum("dv,dvc->vc", tile[0], lax.optimization_barrier(take(spins, tile[1])))
+
+        def noise(key: Array) -> Callable[[Array], Array]:
+            if step.is_search:
+                rows, shift = pool, (jax.random.key_data(key)[0] % POOL_ROWS).astype("int32")
+            else:
+                rows, shift = sweeps.thresholds(key, shape, own.dtype), 0
+            return lambda first: lax.dynamic_slice_in_dim(rows, first + shift, width)
+
+        def draw(fields: Array, noise: Array, old: Array) -> Array:
+            return jnp.where(
+                fields > (old * noise if step.is_search else noise), 1, -jnp.ones_like(old)
+            )
+
+        own, tiles = take(jnp.append(own, 0), blocking.variables), (w, neighbours[blocking.ends])
+        return sweeps.by_blocks(
+            blocking, sweeps.Kernel(own, tiles, coupled, noise, draw), states, step
+        )
 
     def cycle_sum(self, vectors: dict[int, Vector], powers: dict[tuple[int, int], int]) -> Scalar:
         if len(vectors) == 4:

@@ -9,12 +9,13 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mfjax.arrays import Flag, Scalar, Tree, Vector
-from mfjax.interactions.base import EdgeProbs, Interaction, Linear, Scopes
+from mfjax.interactions.base import EdgeProbs, Interaction, Linear, Scopes, Scores
 from mfjax.interactions.marginals import Joints
 from mfjax.interactions.messages import MessageRule, Semiring
+from mfjax.interactions.sweeps import Step
 from mfjax.interactions.system import System
 from mfjax.structure.hypergraph import Hypergraph, union
-from mfjax.variables.base import Variables
+from mfjax.variables.base import States, Variables
 
 
 class Sum(Interaction):
@@ -83,6 +84,12 @@ class Sum(Interaction):
             return None
         return Joined(rules) if len(rules) > 1 else rules[0]
 
+    def sweep(self, system: System, states: States, step: Step) -> States:
+        return (self.parts[0] if len(self.parts) == 1 else super()).sweep(system, states, step)
+
+    def scores(self, states: States) -> Scores:
+        return Scores(*map(_total, zip(*(part.scores(states) for part in self.parts))))
+
     def influence(self) -> Linear:
         products = [part.influence() for part in self.parts]
         return lambda vector: _total(product(vector) for product in products)
@@ -109,6 +116,12 @@ class Joined(MessageRule):
 
     def log_z(self, messages: Vector, field: Vector) -> Scalar:
         return _total(self._each(lambda rule, own: rule.log_z(own, field), messages))
+
+    def peaks(self, messages: Vector, field: Vector) -> Scalar:
+        return _total(self._each(lambda rule, own: rule.peaks(own, field), messages))
+
+    def spread(self, values: Vector) -> Vector:
+        return _joined(rule.spread(values) for rule in self.rules)
 
     def joints(self, messages: Vector, field: Vector) -> Joints:
         return _total(self._each(lambda rule, own: list(rule.joints(own, field)), messages))

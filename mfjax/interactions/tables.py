@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -21,9 +22,11 @@ from mfjax.arrays import (
     sum_rows,
     take,
 )
-from mfjax.interactions.base import EdgeProbs, Interaction, Scopes
+from mfjax.interactions.base import EdgeProbs, Interaction, Scopes, Scores
+from mfjax.interactions.lookups import lookups_of
 from mfjax.interactions.marginals import Joints
 from mfjax.interactions.messages import MessageRule, Semiring
+from mfjax.interactions.sweeps import Step
 from mfjax.interactions.system import System
 from mfjax.structure.hypergraph import Hypergraph
 from mfjax.structure.layout import Block, per_block
@@ -39,7 +42,7 @@ from mfjax.structure.tables import (
     strength,
 )
 from mfjax.structure.wiring import Group, Wiring
-from mfjax.variables.base import Variables
+from mfjax.variables.base import States, Variables
 from mfjax.variables.categorical import Categorical, visible_change
 
 
@@ -88,6 +91,17 @@ class Tables(Interaction):
 
     def message_rule(self, system: System, edge_probs: EdgeProbs) -> MessageRule:
         return TableRule(self, system.variables, edge_probs)  # type: ignore[arg-type]
+
+    def sweep(self, system: System, states: States, step: Step) -> States:
+        return lookups_of(self.wiring).sweep(self.buffer(system.h), system, states, step)
+
+    def scores(self, states: States) -> Scores:
+        rows = jax.vmap(self.variables.values_of)(states)
+        return lookups_of(self.wiring).scores(self.buffer(states[0]), rows)
+
+    def buffer(self, fields: Vector) -> Float[Array, " entries"]:
+        """Lay out the fields and the tables as `TensorNetwork` says."""
+        return jnp.concatenate([jnp.zeros_like(fields[:1]), fields, *map(jnp.ravel, self.tables)])
 
     def strengths(self) -> list[Float[Array, " f"]]:
         stacks = [jnp.zeros(len(scopes), self.dtype) for scopes in self.scopes]
@@ -229,6 +243,17 @@ class TableRule(StateRule):
     def log_z(self, messages: Vector, field: Vector) -> Scalar:
         sums = map(log_sum_exp, self._log_joints(messages, field))
         return sum(map(jnp.sum, map(jnp.multiply, self.link_probs, sums)), self.zero[:0].sum())
+
+    def peaks(self, messages: Vector, field: Vector) -> Scalar:
+        """Each edge of a factor sees its largest entry, and one counts it."""
+        cavities, layout = self.cavities(messages, field), self.layout
+        peaks = per_block(
+            self.blocks, max_rows, cavities + layout.send(self.arranged, cavities, max_rows)
+        )
+        return jnp.sum(peaks, where=layout.gathered(layout.first_entries) == 1)
+
+    def spread(self, values: Vector) -> Vector:
+        return jnp.where(self.layout.gathered(lambda *_: 1) == 1, self.gather(values), 0)
 
     def joints(self, messages: Vector, field: Vector) -> Joints:
         logs = self._log_joints(messages, field)

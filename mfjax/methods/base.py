@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from mfjax.arrays import Flag, Scalar, is_traced
+from mfjax.arrays import Flag, Scalar, Vector, is_traced
 from mfjax.errors import UnsupportedError
 from mfjax.models.base import Model, Outline
 from mfjax.models.problem import Evidence, Problem
@@ -111,6 +111,10 @@ class Method(Module):
     def solve(self, problem: Problem, init: Start | None, solver: Solver) -> Result:
         raise NotImplementedError
 
+    def favoured(self, problem: Problem, solver: Solver) -> Vector:
+        """Return means whose likeliest states are this method's guess at the mode."""
+        return problem.model.variables.mean_of(self.solve(problem, None, solver).marginals)
+
     def check(self, outline: Outline) -> None:
         """Raise `UnsupportedError` for a model that lacks what this needs, or `TooLargeError`."""
 
@@ -125,7 +129,7 @@ class Method(Module):
         """Return this method as planned for the evidence of a whole batch, if that is known."""
         return self
 
-    def hopeful(self, outline: Outline) -> "Method | None":
+    def hopeful(self, model: Model) -> "Method | None":
         """Return this method without a guard that is slow to compile. It gives NaN instead."""
         return None
 

@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array
 
 from mfjax.arrays import Flag, Scalar, Vector, finite_part, is_traced
 from mfjax.errors import UnsupportedError
 from mfjax.interactions.base import EdgeProbs, Interaction
-from mfjax.interactions.messages import SUM_PRODUCT, Semiring
+from mfjax.interactions.messages import MAX_PRODUCT, SUM_PRODUCT, Semiring
 from mfjax.interactions.system import System
 from mfjax.methods.base import Method, MethodEquation, Result, Start
 from mfjax.models.base import Outline
@@ -21,6 +22,7 @@ from mfjax.solve.solvers import Solver
 from mfjax.variables.base import Marginals
 
 STRONG = 100.0
+MAX_PRODUCT_STEPS = 500
 
 
 class Network:
@@ -89,6 +91,18 @@ class Bethe(Method):
         messages = outline.couplings.message_count
         own = (8 + 2 * window(messages)) * messages + outline.couplings.message_entries
         return super().entries(outline) + own
+
+    def favoured(self, problem: Problem, solver: Solver) -> Vector:
+        """Max-product often cycles, so it takes a fixed number of damped steps."""
+        system = problem.system()
+        network = Network(system, self.counting_numbers(system.couplings), MAX_PRODUCT)
+        messages = lax.fori_loop(
+            0,
+            MAX_PRODUCT_STEPS,
+            lambda _, old: blend(old, network.update(old), 0.5),
+            network.rule.zero,
+        )
+        return system.variables.mean_of(network.variables.marginals(network.field(messages)))
 
     def solve(self, problem: Problem, init: Start | None, solver: Solver) -> Result:
         equation = BetheEquation(self, problem)

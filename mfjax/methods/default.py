@@ -56,6 +56,12 @@ def _choose(outline: Outline, exact: Exact, solves: float) -> Method:
     return plain
 
 
+def exact_if_affordable(exact: Exact, outline: Outline, evidence: Evidence) -> Exact | None:
+    """Choose for draws and modes, by what one member costs."""
+    work = SHORT_BUDGET if outline.couplings.IS_COMPLETE else EXACT_BUDGET
+    return exact if is_affordable(exact.specialised(outline, evidence), outline, work) else None
+
+
 def is_affordable(exact: Exact, outline: Outline, work: float) -> bool:
     # The memory must do in float64 too, with room.
     return exact.fits(outline, work) and 16 * exact.entries(outline) <= device_bytes()

@@ -127,6 +127,12 @@ def number_subsets(groups: Sequence[np.ndarray], size: int) -> tuple[np.ndarray,
     return np.where(level < 2, 0, numbers).astype(np.int32), count
 
 
+def ragged(lengths: Int[np.ndarray, " runs"]) -> tuple[np.ndarray, np.ndarray]:
+    """For runs of these lengths, end to end: the run of each item, and its place in it."""
+    run = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+    return run, np.arange(len(run), dtype=np.int32) - (np.cumsum(lengths) - lengths)[run]
+
+
 def _frozen(array: np.ndarray) -> np.ndarray:
     copy = array.copy()
     copy.flags.writeable = False

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Int, PyTree
 
 from mfjax.structure.base import check_scopes
+from mfjax.structure.blocking import Blocking
 from mfjax.structure.hypergraph import Hypergraph, assign_slots, constant_on_device
 
 
@@ -65,6 +66,11 @@ class Graph(Hypergraph):
         neighbour[slot], edge[slot] = self.edges[:, ::-1], np.arange(len(slot))[:, None]
         reverse[slot] = slot[:, ::-1]
         return constant_on_device(Slots(owner, neighbour, edge, reverse, slot[:, 0], spill_owner))  # type: ignore[arg-type]
+
+    @cached_property
+    def blocking(self) -> Blocking:
+        """The ends are those of `edges`, flattened."""
+        return Blocking.of(self.colours, self.edges.ravel())
 
     @cached_property
     def wedge_count(self) -> int:

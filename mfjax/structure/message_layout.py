@@ -66,6 +66,10 @@ class MessageLayout:
             flat[place] = values(*end)
         return flat
 
+    def first_entries(self, group: int, axis: int) -> Int[np.ndarray, "k 1"]:
+        """Mark state 0 of each factor's first edge, for `gathered`."""
+        return (np.arange(self.shapes[group][axis])[:, None] + axis == 0).astype(np.int32)
+
     def arrange(self, tables: list[Array]) -> list[list[Float[Array, "r k edges"]]]:
         """Lay out one log-table for each group as `send` takes them."""
 

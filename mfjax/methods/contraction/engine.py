@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Int, PyTree
 
 from mfjax.arrays import (
     Scalar,
@@ -23,7 +23,6 @@ from mfjax.arrays import (
 from mfjax.interactions.system import System
 from mfjax.interactions.tables import Tables
 from mfjax.methods.contraction.large_joins import LargeJoins
-from mfjax.methods.contraction.network import Network
 from mfjax.methods.contraction.plan import Plan
 from mfjax.methods.contraction.schedule import Schedule
 from mfjax.methods.contraction.small_joins import Buffer, SmallJoins
@@ -32,6 +31,7 @@ from mfjax.solve.blocks import ExactAnswer, normalised
 from mfjax.solve.choice import Choice, Chooser
 from mfjax.solve.linear import symmetric_derivative
 from mfjax.solve.rules import custom_jvp
+from mfjax.structure.tensors import TensorNetwork
 from mfjax.structure.wiring import Wiring
 
 Numbers = Int[Array, " n"]  # the state of each variable
@@ -45,12 +45,15 @@ class Contraction:
         self.wiring, self.plan, self.observed = wiring, plan, np.array(sorted(observed), np.int32)
 
     def solve(self, original: System) -> ExactAnswer:
-        layout, (couplings, parts) = self.wiring.layout, _tabulated(original)
-        log_z, probs = _summed(self, jnp.concatenate([part.ravel() for part in parts]))
-        _, probs, *joints = jnp.split(probs, np.cumsum([part.size for part in parts[:-1]]))
+        layout, (couplings, inputs) = self.wiring.layout, _tabulated(original)
+        log_z, probs = _summed(self, inputs)
+        sizes = [1, len(layout.owner), *(table.size for table in couplings.tables)]
+        _, probs, *joints = jnp.split(probs, np.cumsum(sizes[:-1]))
         totals = layout.per_variable(sum_rows, probs)
         mean = probs / jnp.where(totals == 0, 1, totals)
-        joints = [normalised(j.reshape(table.shape), 0) for j, table in zip(joints, parts[2:])]
+        joints = [
+            normalised(j.reshape(table.shape), 0) for j, table in zip(joints, couplings.tables)
+        ]
         marginals, stacks = layout.padded(mean), couplings.stacked(joints, mean, 1)
         return ExactAnswer(log_z, marginals, original.couplings.arranged(marginals, list(stacks)))
 
@@ -95,7 +98,7 @@ class Contraction:
             samples, workspace = jnp.arange(chooser.count), 16 * (schedule.tables + widest)
             return Choice(aside + total, map_in_pieces(state, samples, workspace, DIRECTION_AXES))
 
-        inputs = jnp.concatenate([part.ravel() for part in _tabulated(system)[1]])
+        inputs = _tabulated(system)[1]
         return Choice(
             *self._over_slices(
                 inputs,
@@ -128,7 +131,7 @@ class Contraction:
         layout, sliced = self.wiring.layout, np.array(self.plan.sliced, np.int32)
         if not len(sliced) + len(self.observed):
             return of_slice(jnp.int32(0), inputs)
-        network, counts = Network.of(self.wiring), layout.cardinalities[sliced].tolist()
+        network, counts = TensorNetwork.of(self.wiring), layout.cardinalities[sliced].tolist()
         allowed = layout.padded((inputs[1 : 1 + len(layout.owner)] > -jnp.inf).astype(inputs.dtype))
         seen = allowed[self.observed].argmax(axis=1).astype(np.int32)
         given = jnp.zeros(layout.size, np.int32).at[self.observed].set(seen)
@@ -149,12 +152,10 @@ class Contraction:
         return lax.scan(lambda old, i: (tuple(merged(i, old, solved(i))), None), start, numbers)[0]
 
 
-def _tabulated(original: System) -> tuple[Tables, list[Float[Array, "..."]]]:
-    """Return the tables, and the parts of the buffer that `Network` describes."""
+def _tabulated(original: System) -> tuple[Tables, Buffer]:
     system = original.tabulated()
     assert isinstance(couplings := system.couplings, Tables)
-    fields = system.variables.where_allowed(system.h)  # type: ignore[attr-defined]
-    return couplings, [jnp.zeros_like(fields[:1]), fields, *couplings.tables]
+    return couplings, couplings.buffer(system.variables.where_allowed(system.h))  # type: ignore[attr-defined]
 
 
 @partial(custom_jvp, static=1)

@@ -3,37 +3,44 @@
 import heapq
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from mfjax.methods.contraction.network import Network
+from mfjax.structure.tensors import TensorNetwork
+from mfjax.tuning import ORDERING_WORK, TERM_WORK, TILE_COST
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 THIN_BITS = 16  # of the largest table that rounds of elimination may make
-FILLS, MAX_FILLED = 6, 5000  # attempts at the least fill, and the variables that they are made on
+MAX_GREEDY = 5000  # variables that are ordered one at a time
+FILLS, FILL_GAIN = 6, 2**14  # attempts at the least fill, and the most that they save
 
 Graph = dict[int, set[int]]
 Priority = Callable[[Graph, int], tuple[float, float]]
 
 
 class Ordering(NamedTuple):
-    """Variables in their order, each with the neighbours that it has when its turn comes."""
+    """Variables in their order. What comes of each goes to the first of its neighbours."""
 
     terms: float
     variables: Int[np.ndarray, " done"]
+    bits: Float[np.ndarray, " done"]  # of the size of the table that each is summed from
     owners: Int[np.ndarray, " pairs"]
     neighbours: Int[np.ndarray, " pairs"]
 
     @classmethod
+    def of(cls, variables: np.ndarray, bits: np.ndarray, *pairs: np.ndarray) -> Self:
+        return cls(np.exp2(np.minimum(bits, 400)).sum(), variables, bits, *pairs)
+
+    @classmethod
     def joined(cls, *parts: "Ordering") -> Self:
-        terms, *columns = zip(EMPTY, *parts)
-        return cls(sum(terms), *(np.concatenate(column) for column in columns))
+        terms, *columns = zip((0, *np.zeros((4, 0), np.int32)), *parts)
+        return cls(sum(terms), *map(np.concatenate, columns))
 
 
 class Core(NamedTuple):
@@ -43,63 +50,84 @@ class Core(NamedTuple):
     adjacency: "csr_array"
 
 
-EMPTY = Ordering(0, *np.zeros((3, 0), np.int32))
-
-
-def orderings(network: Network, most: float) -> Iterator[tuple[Ordering | None, int]]:
-    """Yield orders, the quickest to find first, each with the variables that the next will visit.
-
-    An attempt that passes `most` terms, or is far behind another, gives None.
-    """
+def find_ordering(network: TensorNetwork, most: float) -> Ordering | None:
+    """Try the orders that take only passes over arrays, then greedy ones while that may pay."""
     bits, counts = network.bits, network.counts.tolist()
     whole = Core(np.arange(len(counts), dtype=np.int32), network.adjacency())
-    # To sum out what has at most two neighbours widens nothing, and leaves no tree or ladder.
-    peeled, core = _in_rounds(whole, bits, lambda degrees, _: degrees <= 2)
-    # A thin graph of any size goes in a few more rounds, which are also summed in parallel.
-    thinned, rest = _in_rounds(core, bits, lambda _, sizes: sizes <= THIN_BITS)
-    yield None if len(rest.variables) else Ordering.joined(peeled, thinned), len(core.variables)
+    # To sum out what has at most two neighbours widens nothing, and leaves no tree.
+    peeled, core = _in_rounds(whole, bits, lambda degrees, _: degrees <= 2, math.inf)
     if not len(core.variables):
-        return
+        return peeled
+    sweeps = _sweeps(core, bits)
+    best = Ordering.joined(peeled, min(sweeps, key=_terms))
+    # Rounds make larger tables than a sweep, but ones that need not wait for each other.
+    thinned, rest = _in_rounds(core, bits, lambda _, sizes: sizes <= THIN_BITS, best.terms)
+    if not len(rest.variables):
+        best = min(best, Ordering.joined(peeled, thinned), key=_terms)
 
-    def attempts(done: Ordering, core: Core, priorities: list[Priority], far: bool) -> Iterator:
-        nonlocal most
-        graph = _as_graph(core) if priorities else {}
-        for priority in priorities:
-            found = _greedy(graph, counts, priority, most, far)
-            most = most if found is None else min(most, 8 * found.terms)
-            yield found and Ordering.joined(done, found), len(graph)
-
-    yield from attempts(peeled, core, list(_sweeps(core, bits, most)), False)
-    if len(core.variables) > MAX_FILLED:
+    is_small = len(core.variables) <= MAX_GREEDY
+    if not is_small:
         peeled, core = Ordering.joined(peeled, thinned), rest
-    if 0 < len(core.variables) <= MAX_FILLED:
-        yield from attempts(peeled, core, [_fill(counts, seed) for seed in range(FILLS)], True)
+    if 0 < len(core.variables) <= MAX_GREEDY:
+        graph, sizes = _as_graph(core), partial(_size, counts)
+        quick = [sizes, *(_sparse_first(sweep.variables) for sweep in sweeps if is_small)]
+        for attempt, priority in enumerate([*quick, *(_fill(counts, s) for s in range(FILLS))], 1):
+            is_fill = attempt > len(quick)
+            if attempt * ORDERING_WORK * len(graph) > 4 * TERM_WORK * best.terms:
+                break
+            if is_fill and best.terms > most * FILL_GAIN ** (attempt <= len(quick) + 2):
+                break
+            if found := _greedy(
+                graph, counts, priority, min(most * FILL_GAIN, best.terms), is_fill
+            ):
+                best = min(best, Ordering.joined(peeled, found), key=_terms)
+    return best if best.terms <= most else None
+
+
+def _terms(ordering: Ordering) -> float:
+    return ordering.terms
 
 
 def _in_rounds(
-    core: Core, bits: Float[np.ndarray, " n"], is_cheap: Callable[..., np.ndarray]
+    core: Core, bits: Float[np.ndarray, " n"], is_cheap: Callable[..., np.ndarray], most: float
 ) -> tuple[Ordering, Core]:
     """Sum out at once the cheap variables that have no cheaper neighbour, while there are many."""
     (variables, adjacency), rng = core, np.random.default_rng(0)
-    rounds, patience = [], 64 * adjacency.nnz + 2**16
-    while len(variables) and (patience := patience - adjacency.nnz - 2**8) > 0:
+    rounds: list[Ordering] = []
+    while len(variables) and sum(map(_terms, rounds)) <= most:
         degrees, sizes = np.diff(adjacency.indptr) - 1, adjacency @ bits[variables]
         cheap = is_cheap(degrees, sizes)
-        if not cheap.any():
+        if cheap.sum() <= len(cheap) // 1024:
             break
         rank = np.where(cheap, sizes + rng.random(len(sizes)) / 2, np.inf)
         # The last index stands for the neighbours of variables that have none.
         around = np.minimum.reduceat(np.append(rank[adjacency.indices], np.inf), adjacency.indptr)
         chosen = cheap & ((degrees < 0) | (rank == around[:-1]))
-        kept, links = np.flatnonzero(~chosen), adjacency[np.flatnonzero(chosen)]
-        links = links[:, kept]
+        kept = np.flatnonzero(~chosen)
+        links = adjacency[np.flatnonzero(chosen)][:, kept]
         done, variables = variables[chosen], variables[kept]
         owners = np.repeat(done, np.diff(links.indptr))
-        rounds.append(
-            Ordering(np.exp2(sizes[chosen]).sum(), done, owners, variables[links.indices])
-        )
+        rounds.append(Ordering.of(done, sizes[chosen], owners, variables[links.indices]))
         adjacency = adjacency[kept][:, kept] + links.T.tocsr() @ links
     return Ordering.joined(*rounds), Core(variables, adjacency)
+
+
+def _sweeps(core: Core, bits: Float[np.ndarray, " n"]) -> list[Ordering]:
+    """Carry one table through the variables, along a band or as they are numbered."""
+    from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+    (variables, adjacency), count = core, len(core.variables)
+
+    def sweep(order: Int[np.ndarray, " left"]) -> Ordering:
+        rank, own = np.empty_like(order), bits[variables]
+        rank[order] = np.arange(count)
+        enters = np.minimum.reduceat(rank[adjacency.indices], adjacency.indptr[:-1])
+        front = np.cumsum(np.bincount(enters, own, count) - own[order]) + own[order]
+        done = variables[order]
+        ordering = Ordering.of(done, front, done[:-1], done[1:])
+        return ordering._replace(terms=ordering.terms + TILE_COST * max(0, count - MAX_GREEDY))
+
+    return [sweep(reverse_cuthill_mckee(adjacency, symmetric_mode=True)), sweep(np.arange(count))]
 
 
 def _as_graph(core: Core) -> Graph:
@@ -108,22 +136,14 @@ def _as_graph(core: Core) -> Graph:
     return {v: set(neighbours[a:b]) - {v} for v, a, b in zip(variables, ends, ends[1:])}
 
 
-def _sweeps(core: Core, bits: Float[np.ndarray, " n"], most: float) -> Iterator[Priority]:
-    """Go through the variables in a band, or as they are numbered, if the front stays short."""
-    from scipy.sparse.csgraph import reverse_cuthill_mckee
-
-    variables, adjacency = core
-    for order in reverse_cuthill_mckee(adjacency, symmetric_mode=True), np.arange(len(variables)):
-        rank, own = np.argsort(order), bits[variables]
-        enters = np.minimum.reduceat(rank[adjacency.indices], adjacency.indptr[:-1])
-        front = np.cumsum(np.bincount(enters, own, len(rank)) - own[order])
-        if front.max() <= math.log2(most):
-            ranks = dict(zip(variables.tolist(), rank.tolist()))
-            yield from (partial(_sweep, ranks, few) for few in (2, 4))
+def _size(counts: Sequence[int], graph: Graph, variable: int) -> tuple[float, float]:
+    return math.prod(counts[other] for other in graph[variable]), variable
 
 
-def _sweep(rank: dict[int, int], few: int, graph: Graph, variable: int) -> tuple[float, float]:
-    return len(graph[variable]) > few, rank[variable]
+def _sparse_first(order: Int[np.ndarray, " left"]) -> Priority:
+    """Sweep, but first take what has few neighbours: on a grid, every other variable."""
+    rank = {variable: place for place, variable in enumerate(order.tolist())}
+    return lambda graph, variable: (len(graph[variable]) > 4, rank[variable])
 
 
 def _fill(counts: Sequence[int], seed: int) -> Priority:
@@ -145,14 +165,14 @@ def _greedy(
     graph = {variable: set(neighbours) for variable, neighbours in graph.items()}
     current = {variable: priority(graph, variable) for variable in graph}
     queue = sorted((key, variable) for variable, key in current.items())
-    order, degrees, neighbours, terms = [], [], [], 0
+    order, sizes, degrees, neighbours, terms = [], [], [], [], 0
     while queue:
         key, variable = heapq.heappop(queue)
         if variable not in graph or key != current[variable]:
             continue
         around = graph.pop(variable)
-        terms += counts[variable] * math.prod(counts[other] for other in around)
-        if terms > most:
+        sizes.append(counts[variable] * math.prod(counts[other] for other in around))
+        if (terms := terms + sizes[-1]) > most:
             return None
         order.append(variable)
         degrees.append(len(around))
@@ -169,4 +189,9 @@ def _greedy(
                 current[other] = key
                 heapq.heappush(queue, (key, other))
     done = np.array(order, np.int32)
-    return Ordering(terms, done, np.repeat(done, degrees), np.array(neighbours, np.int32))
+    return Ordering.of(
+        done,
+        np.log2(np.array(sizes, float)),
+        np.repeat(done, degrees),
+        np.array(neighbours, np.int32),
+    )

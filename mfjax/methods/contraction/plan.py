@@ -11,14 +11,13 @@ import numpy as np
 from jaxtyping import Bool
 
 from mfjax.methods.contraction.annealing import annealed, movable
-from mfjax.methods.contraction.network import Network
-from mfjax.methods.contraction.ordering import Ordering, orderings
+from mfjax.methods.contraction.ordering import find_ordering
 from mfjax.methods.contraction.tree import Tree
+from mfjax.structure.tensors import TensorNetwork
 from mfjax.structure.wiring import Wiring
 from mfjax.tuning import (
     ENTRY_WORK,
     MAX_PLUS_WORK,
-    ORDERING_WORK,
     PRODUCT_WORK,
     ROTATION_WORK,
     ROUND_WORK,
@@ -66,23 +65,13 @@ def find_plan(wiring: Wiring, observed: frozenset[int], maximise: bool, most: fl
 @lru_cache(16)
 def _searched(wiring: Wiring, observed: frozenset[int], maximise: bool, stage: int) -> Plan | None:
     if not stage:
-        network = Network.of(wiring).without(observed)
-        ordering = _best_ordering(network)
+        network = TensorNetwork.of(wiring).without(observed)
+        ordering = find_ordering(network, HOPELESS)
         return ordering and _planned(Tree.of(network, ordering), maximise)
     plan = _searched(wiring, observed, maximise, stage - 1)
     assert plan is not None
     tree = annealed(plan.tree, SEARCHES[stage - 1][0], ENTRY_WORK / _term_work(maximise))
     return min(plan, _planned(tree, maximise), key=lambda plan: plan.work)
-
-
-def _best_ordering(network: Network) -> Ordering | None:
-    best, spent = None, 0
-    for attempt, (ordering, visits) in enumerate(orderings(network, HOPELESS)):
-        best = min(filter(None, (best, ordering)), key=lambda o: o.terms, default=None)
-        spent += ORDERING_WORK * visits
-        if spent > 4 * TERM_WORK * best.terms if best else attempt >= 2 and spent > 2**26:
-            break
-    return best
 
 
 def _planned(tree: Tree, maximise: bool, sliced: tuple[int, ...] = ()) -> Plan:

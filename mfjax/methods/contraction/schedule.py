@@ -19,7 +19,8 @@ from mfjax.methods.contraction.steps import (
     packed,
     split,
 )
-from mfjax.methods.contraction.tree import Tree, ragged
+from mfjax.methods.contraction.tree import Tree
+from mfjax.structure.base import ragged
 from mfjax.tuning import ROW_COST, TILE_COST
 
 WIDEST, LARGEST_TILE, DEEPEST = 512, 2**14, 32
@@ -143,8 +144,9 @@ def _kinds(tree: Tree, nodes: Int[np.ndarray, " joins"]) -> tuple[np.ndarray, li
     ]:
         parent = tree.parent[child]
         side = tree.children[parent - tree.leaves, 1] == child
-        used = is_used[parent]
-        columns[2 + side[used], np.searchsorted(axes, keys(parent, variable))] = stride[used]
+        order = np.argsort(wanted := keys(parent, variable))  # in order, they are found far sooner
+        used = np.flatnonzero(is_used[parent])[order]
+        columns[2 + side[used], np.searchsorted(axes, wanted[order])] = stride[used]
 
     ends = np.searchsorted(axes, np.append(nodes, len(tree.parent)) * n)
     digest = ragged(np.diff(ends))[1].astype(np.uint64)

@@ -6,8 +6,9 @@ from typing import NamedTuple, Self
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from mfjax.methods.contraction.network import Network
 from mfjax.methods.contraction.ordering import Ordering
+from mfjax.structure.base import ragged
+from mfjax.structure.tensors import TensorNetwork
 
 
 class Axes(NamedTuple):
@@ -23,14 +24,14 @@ class Tree:
     A join multiplies the tables of its children, and sums over what no other table holds.
     """
 
-    def __init__(self, network: Network, children: Int[np.ndarray, "joins 2"]) -> None:
+    def __init__(self, network: TensorNetwork, children: Int[np.ndarray, "joins 2"]) -> None:
         self.network, self.children, self.leaves = network, children, len(children) + 1
         self.parent = np.full(self.leaves + len(children), -1, np.int32)
         self.parent[children] = self.leaves + np.arange(len(children))[:, None]
         self.root = int(self.parent.argmin())
 
     @classmethod
-    def of(cls, network: Network, ordering: Ordering) -> Self:
+    def of(cls, network: TensorNetwork, ordering: Ordering) -> Self:
         """Put each table in the bucket of its first variable, and join each bucket's tables."""
         n, leaves, bits = len(network.counts), len(network.starts), network.bits
         rank = np.empty(n, np.int32)
@@ -42,7 +43,8 @@ class Tree:
         np.minimum.at(bucket, item, rank[variable])
         held = np.bincount(bucket, minlength=n + 1)
         items = np.append(np.arange(leaves), leaves + np.flatnonzero(held[:n]))
-        sizes = np.bincount(item, bits[variable], leaves + n)[items]
+        sizes = np.bincount(network.table, bits[network.variable], leaves)
+        sizes = np.append(sizes, ordering.bits)[items]
         items = items[np.argsort(bucket[items] + sizes / (sizes.max() + 1), kind="stable")]
 
         held = np.bincount(bucket[items], minlength=n + 1)
@@ -125,9 +127,3 @@ class Tree:
     def _sizes(self, axes: Axes) -> Float[np.ndarray, " nodes"]:
         bits = np.bincount(axes.node, self.network.bits[axes.variable], len(self.parent))
         return np.exp2(np.minimum(bits, 400)).round()
-
-
-def ragged(lengths: Int[np.ndarray, " runs"]) -> tuple[np.ndarray, np.ndarray]:
-    """For runs of these lengths, end to end: the run of each item, and its place in it."""
-    run = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
-    return run, np.arange(len(run), dtype=np.int32) - (np.cumsum(lengths) - lengths)[run]

@@ -14,7 +14,7 @@ from mfjax.methods.base import Method, Result, Start
 from mfjax.methods.contraction.engine import Contraction
 from mfjax.methods.contraction.plan import find_plan
 from mfjax.methods.exact import spins
-from mfjax.models.base import Outline
+from mfjax.models.base import Model, Outline
 from mfjax.models.problem import Evidence, Problem
 from mfjax.solve.solvers import Solver
 from mfjax.tuning import COMPILATION_WORK, SLIGHT_WORK
@@ -53,8 +53,8 @@ class Exact(Method):
         engine = _engine(outline, self.observed, self.maximise, MAX_WORK)
         return self.is_hopeful and engine.hopeful or engine
 
-    def hopeful(self, outline: Outline) -> "Exact | None":
-        return self.replace(is_hopeful=True) if self.engine(outline).hopeful else None
+    def hopeful(self, model: Model) -> "Exact | None":
+        return self.replace(is_hopeful=True) if self.engine(model.outline).hopeful else None
 
     def check(self, outline: Outline) -> None:
         if (work := self.engine(outline).log2_work) > math.log2(MAX_WORK):

@@ -34,10 +34,8 @@ class Chains:
         return self.system.couplings.sweep(self.system, states, Step(key, beta, penalty, held))
 
     def run(self, key: Key[Array, ""], states: States, sweeps: int, held: Held = None) -> States:
-        def step(index: Array, states: States) -> States:
-            return self.sweep(jax.random.fold_in(key, index), states, held=held)
-
-        return lax.fori_loop(0, sweeps, step, states)
+        step = Step(key, 1, HARD_PENALTY, held, sweeps)
+        return self.system.couplings.sweep(self.system, states, step)
 
     def completed(self, key: Key[Array, ""], rows: Rows, sweeps: int) -> States:
         """Return states that follow `rows`, with each NaN drawn given the rest of its row."""

@@ -1,4 +1,4 @@
-"""Tables as the planner sees them: which variables each holds, and where its entries lie."""
+"""Tables in one buffer: which variables each holds, and where its entries lie."""
 
 import math
 from collections.abc import Collection
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 
-class Network(NamedTuple):
+class TensorNetwork(NamedTuple):
     """Table t has its entry for the states x at `starts[t]` + Σ x_v stride, over its axes.
 
     The tables lie in one buffer, after a 0. First come the fields, one for each variable. The last

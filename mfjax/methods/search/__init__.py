@@ -1,0 +1,1 @@
+"""The most probable state of a model that is too large to solve exactly."""
