@@ -56,7 +56,7 @@ class Query(Module):
     def hopeful(self, model: Model) -> Self | None:
         """Return a query that a plain call tries first: see `Method.hopeful`."""
         method = self.method.hopeful(model)
-        return method and self.replace(method=method)
+        return None if method is None else self.replace(method=method)
 
     def workspace(self, request: Request) -> int:
         """Estimate the bytes that one member takes."""

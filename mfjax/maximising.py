@@ -27,7 +27,7 @@ from mfjax.models.problem import Problem, as_evidence
 from mfjax.solve.choice import Chooser
 from mfjax.solve.loop import anywhere
 
-CHAINS, SWEEPS = 32, 800
+CHAINS, SWEEPS = 16, 800
 MAX_UPDATES = 2**33  # messages × chains × sweeps, past which the default takes fewer
 MAX_MESSAGES = 2**27  # past which there is no bound
 
@@ -66,7 +66,8 @@ def mode(model: Model, method: Method | None = None, evidence: ArrayLike | None 
     if method is None:
         method = exact_if_affordable(exact, outline, evidence) or _default_search(outline, exact)
     method, solver, request = prepare(model, exact if method == Exact() else method, evidence)
-    best = run((_Exactly if isinstance(method, Exact) else _Search)(method, solver), request)
+    query = _Exactly(method, solver) if isinstance(method, Exact) else _Search(method, solver)
+    best = run(query, request)
     if (failed := known_failures(best.log_weight > -jnp.inf)) is not None:
         proven = known_failures(best.bound != -jnp.inf)
         warn(
@@ -130,7 +131,9 @@ class _Search(_Maximising):
             best = quenched(system, _state_of(system, method.favoured(problem, self.solver)))
         if outline.couplings.may_forbid and not self.is_hopeful:
             best = _or_feasible(problem, best, dual)
-        best = select(system.variables.is_contradictory(), best._replace(log_weight=-jnp.inf), best)
+        best = best._replace(
+            log_weight=jnp.where(system.variables.is_contradictory(), -jnp.inf, best.log_weight)
+        )
         is_proven = (best.log_weight >= dual.bound - 2 * dual.rounding) & (
             best.log_weight > -jnp.inf
         )

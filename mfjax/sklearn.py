@@ -16,9 +16,10 @@ from mfjax.learning.strays import third_value
 from mfjax.learning.training import TrainState, default_rate, train
 from mfjax.methods.base import Method
 from mfjax.methods.compatibility import method_named
+from mfjax.methods.default import exact_if_affordable
 from mfjax.methods.exact.method import Exact
 from mfjax.models.rbm import RBM
-from mfjax.sampling import MAX_LISTED, sample
+from mfjax.sampling import sample
 from mfjax.solve.memory import require_memory
 
 try:
@@ -72,7 +73,7 @@ class _Machine(DensityMixin, BaseEstimator):
         check_is_fitted(self)
         rng = check_random_state(self.random_state if random_state is None else random_state)
         starts = self._with_hidden(self._examples[rng.randint(len(self._examples), size=n_samples)])
-        init = None if 2**self.model_.size <= MAX_LISTED else starts
+        init = None if exact_if_affordable(Exact(), self.model_.outline, None) else starts
         drawn = sample(jax.random.key(rng.randint(2**31)), self.model_, n_samples, init=init)
         return self._decoded(np.asarray(drawn)[:, : self.n_features_in_])
 

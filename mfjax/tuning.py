@@ -41,7 +41,7 @@ INVERSE_WORK = 1000, 3  # of a solve by adaptive TAP, for each of N² and N³
 MIN_DENSE_SIZE = 42  # spins, from which a crowded graph counts as dense
 
 # contraction.
-TERM_WORK = 8  # of one term of a small join
+TERM_WORK = 12  # of one term of a small join
 ROW_COST, TILE_COST = 6, 200  # of their schedule, in entries
 ENTRY_WORK, PRODUCT_WORK, MAX_PLUS_WORK = 4, 1 / 32, 1 / 2  # of a large join's entries and terms
 UNROLLING_WORK = 2**20  # that a join must save to be compiled alone: a hundredth of what that takes

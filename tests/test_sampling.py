@@ -9,6 +9,7 @@ from tests.methods.test_plefka import TERMS
 
 KEY = jax.random.key(0)
 H, W = oracles.glass(6, 0.8)
+EDGES = oracles.grid_edges(2, 3)
 CARDINALITIES = [2, 3, 3, 2, 2, 3]
 FACTORS = oracles.random_factors(
     CARDINALITIES, [(0,), (0, 1), (1, 2, 3), (5, 4), (5, 2)], zeros=0.15
@@ -16,6 +17,10 @@ FACTORS = oracles.random_factors(
 with jax.enable_x64():
     CASES = {
         "dense": (mf.Ising(H, W), lambda e: oracles.ising(H, W, e)),
+        "sparse": (
+            mf.SparseIsing(H, EDGES, W[tuple(EDGES.T)]),
+            lambda e: oracles.ising(H, oracles.dense(6, EDGES, W[tuple(EDGES.T)]), e),
+        ),
         "sets": (
             mf.HigherOrderIsing(H, TERMS),
             lambda e: oracles.Enumerated(H, oracles.set_energy(6, TERMS), e),
@@ -43,22 +48,29 @@ def test_samples_follow_the_distribution(case, by_chains):
 
 
 def test_annealing_gives_each_mode_its_share():
-    n = 20
-    model = mf.Ising(np.full((2, n), 0.03, "float32"), np.float32(0.15 * (1 - np.eye(n))))
-    drawn = mf.sample(KEY, model, 3000)
-    assert drawn.shape == (2, 3000, n)
+    h = np.full(40, 0.015)
+    drawn = mf.sample(KEY, mf.Ising(np.stack([h, h]), 0.075 * (1 - np.eye(40))), 3000)
+    assert drawn.shape == (2, 3000, 40)
     assert (drawn[0] != drawn[1]).any()
-    assert_allclose(drawn.mean(), mf.infer(model, mf.Exact()).mean.mean(), atol=0.05)
+    assert_allclose(drawn.mean(), oracles.curie_weiss_mean(h, 0.075).mean(), atol=0.05)
 
 
-def test_a_large_sparse_model():
-    drawn = mf.sample(
-        KEY,
-        mf.SparseIsing(np.zeros(200), oracles.grid_edges(1, 200), np.full(199, 0.5)),
-        500,
-        sweeps=50,
-    )
-    assert_allclose((drawn[:, 1:] * drawn[:, :-1]).mean(), np.tanh(0.5), atol=0.015)
+def test_draws_are_exact_where_chains_would_stick():
+    h = np.append(2.5, np.full(19, -0.1))
+    drawn = mf.sample(KEY, mf.Ising(h, 3 * (1 - np.eye(20))), 5000)
+    assert_allclose(drawn.mean(), np.tanh(h.sum()), atol=0.04)
+    chain = mf.SparseIsing(np.full((2, 40), 0.02), oracles.grid_edges(1, 40), np.full(39, 5.0))
+    drawn = mf.sample(KEY, chain, 5000)
+    assert_allclose(drawn.mean(), np.tanh(0.8), atol=0.03)
+    assert (drawn[0] != drawn[1]).any()
+
+
+@pytest.mark.parametrize("by_chains", [False, True])
+def test_a_large_sparse_model_with_a_busy_spin(by_chains):
+    edges = np.vstack([oracles.grid_edges(1, 100), np.arange(100, 200)[:, None] * [0, 1]])
+    model, init = mf.SparseIsing(np.zeros(200), edges, np.full(199, 0.5)), np.ones((500, 200))
+    drawn = mf.sample(KEY, model, 500, init=init if by_chains else None, sweeps=50)
+    assert_allclose(drawn[:, edges].prod(axis=2).mean(), np.tanh(0.5), atol=0.015)
 
 
 def test_failures_are_nan():

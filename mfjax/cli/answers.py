@@ -1,6 +1,7 @@
 """A result of inference, as the command writes it."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,10 @@ def plain(values: Any) -> Any:
     return np.where(np.isfinite(values), values, np.array(None)).tolist()
 
 
+def names_of(model: Model) -> dict[str, Sequence]:
+    return {text: value for text in ("names", "labels") if (value := getattr(model, text, None))}
+
+
 def as_arrays(result: Result, error: Any) -> dict[str, Any]:
     names = "mean", "marginals", "log_z", "converged", "steps", "residual"
     arrays = {name: getattr(result, name) for name in names} | {"method": result.method.name}
@@ -28,8 +33,7 @@ def as_object(result: Result, error: Any, model: Model) -> dict[str, Any]:
             return [trimmed(member, depth - 1) for member in rows]
         return [row[:count] for row, count in zip(rows, model.state_counts.tolist())]
 
-    names = {text: value for text in ("names", "labels") if (value := getattr(model, text, None))}
-    return names | {
+    return names_of(model) | {
         "method": result.method.name,
         "converged": result.converged.tolist(),
         "log_z": plain(result.log_z),

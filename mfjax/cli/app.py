@@ -75,6 +75,32 @@ def infer(
     raise typer.Exit(status)
 
 
+@app.command(epilog="Example: mfjax mode examples/triangle.uai")
+def mode(
+    model: ModelFile,
+    method: Annotated[
+        str | None,
+        typer.Option(
+            "--method", "-m", help="As for infer. By default, exact if affordable, else annealing."
+        ),
+    ] = None,
+    sweeps: Annotated[
+        int | None, typer.Option(help="Anneal for this many sweeps, instead of about 1,000.")
+    ] = None,
+    evidence: Evidence = None,
+    json: Json = False,
+    map: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the state in the UAI format.")
+    ] = None,
+) -> None:
+    """Find the most probable state of a model, or of each of a batch."""
+    with session():
+        from mfjax.cli.modes import run
+
+        status = run(model, evidence, method, sweeps, json, map)
+    raise typer.Exit(status)
+
+
 @app.command(epilog="Example: mfjax compare examples/triangle.uai")
 def compare(
     model: ModelFile,

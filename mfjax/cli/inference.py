@@ -105,10 +105,10 @@ def read_problem(path: Path, evidence_path: Path | None) -> tuple[Model, np.ndar
 def contradiction(path: Path, evidence_path: Path | None) -> ValueError:
     if evidence_path is None:
         return ValueError(
-            f"{path}: the tables are a contradiction: no state is possible, so Z = 0 and there "
-            "are no marginals. Check their zeros."
+            f"{path}: the tables are a contradiction: no state is possible, so Z = 0. "
+            "Check their zeros."
         )
     return ValueError(
-        f"{evidence_path}: the evidence contradicts the model: no state is possible, so Z = 0 and "
-        "there are no marginals. Check the observed states against the zeros of the tables."
+        f"{evidence_path}: the evidence contradicts the model: no state is possible, so Z = 0. "
+        "Check the observed states against the zeros of the tables."
     )

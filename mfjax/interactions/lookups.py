@@ -1,7 +1,7 @@
 """Tables at definite states, where a factor is one lookup, however many shapes there are."""
 
 from collections.abc import Callable
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, reduce
 from typing import NamedTuple
 
 import jax
@@ -54,17 +54,16 @@ class Lookups:
         )
 
     def sweep(self, buffer: Buffer, system: System, states: States, step: sweeps.Step) -> States:
-        (blocking, tiles), counts = self._tiles, self.wiring.layout.cardinalities
-        buffer = jnp.where(buffer == -jnp.inf, -step.penalty, step.beta * buffer)
+        (blocking, tiles, (first, stride, last)), counts = self._tiles, self.wiring.indices[0]
         choices = np.arange(counts.max(), dtype=np.int32)
+        rows = take(buffer, first[:, None] + jnp.minimum(choices, last[:, None]) * stride[:, None])
+        rows = jnp.where(rows == -jnp.inf, -step.penalty, step.beta * rows)
         own = jnp.where(choices < counts[:, None], system.variables.log_table(system.h), -jnp.inf)
         shape, width = (len(blocking.variables), len(states)), blocking.ends.shape[2]
 
-        def coupled(tile: tuple[Entries, Array, Array], numbers: Array) -> Array:
-            others, stride, last = tile
-            moves = jnp.minimum(choices, last[:, None]) * stride[..., None]
-            places = fusion_barrier(others.at(numbers))[:, :, None] + moves[..., None]
-            return take(buffer, places).sum(axis=0)
+        def coupled(tile: Entries, numbers: Array) -> Float[Array, "width k chains"]:
+            found = (take(rows, places) for places in lax.optimization_barrier(tile.at(numbers)))
+            return fusion_barrier(reduce(jnp.add, found)).mT
 
         def noise(key: Array) -> Callable[[Array], Array]:
             marks = jax.random.uniform(key, shape, buffer.dtype)
@@ -79,21 +78,30 @@ class Lookups:
         return system.states_of(numbers.astype(states.dtype))
 
     @cached_property
-    def _tiles(self) -> tuple[Blocking, tuple[Entries, np.ndarray, np.ndarray]]:
-        """For each end: its factor's other axes, and its own stride; and each last state."""
-        start, variables, strides = self.factors
-        blocking = Blocking.of(self.wiring.graph.colours, variables[self.ends[1], self.ends[0]])
-        factor, axis = (
-            np.append(part, gap)[blocking.ends] for part, gap in zip(self.ends, (-1, 0))
+    def _tiles(self) -> tuple[Blocking, Entries, tuple[np.ndarray, ...]]:
+        """Each end has a row over its own states, for each joint state of its factor's others.
+
+        Also return each row's first entry in the buffer, its stride, and its last state.
+        """
+        (start, variables, strides), counts = self.factors, self.wiring.indices[0]
+        factor, axis = (np.append(part, gap) for part, gap in zip(self.ends, (-1, 0)))
+        own, others = (
+            (axis, factor),
+            ((axis + np.arange(1, len(strides))[:, None]) % len(strides), factor),
         )
-        others = (axis[:, None] + np.arange(1, len(strides))[:, None, None]) % len(strides)
-        entries = others, factor[:, None]
-        last = np.append(self.wiring.layout.cardinalities - 1, np.int32(0))[blocking.variables]
-        return blocking, (
-            Entries(start[factor], blocking.places[variables[entries]], strides[entries]),
-            strides[axis, factor],
-            last[blocking.first[:, None] + np.arange(blocking.ends.shape[2])],
-        )
+        states = np.where(strides > 0, counts[variables], 1)
+        unit = np.where(strides > 0, strides, 2**31 - 1).min(axis=0)[factor]  # of the last axis
+        steps, own_step = strides[others] // unit, np.maximum(strides[own] // unit, 1)
+        steps = np.where(steps > own_step, steps // states[own], steps)
+        lengths = states[others].prod(axis=0)
+        end, row = ragged(lengths)
+        joint = row + row // own_step[end] * own_step[end] * (states[own] - 1)[end]
+        rows = start[factor][end] + joint * unit[end], strides[own][end], states[own][end] - 1
+
+        blocking = Blocking.of(self.wiring.graph.colours, variables[own][:-1])
+        columns = np.cumsum(lengths) - lengths, blocking.places[variables[others]], steps
+        tiles = (np.moveaxis(c[..., blocking.ends], -3, 0).astype(np.int32) for c in columns)
+        return blocking, Entries(*tiles), tuple(part.astype(np.int32) for part in rows)
 
 
 lookups_of = lru_cache(8)(Lookups)

@@ -37,7 +37,7 @@ def choose_matchings(
     logs, is_tall = safe_log(weights) + tilt, len(weights) >= len(weights.T)
     arguments = (logs, row_slack, column_slack) if is_tall else (logs.T, column_slack, row_slack)
     total, edges = _heaviest(*arguments) if chooser.key is None else _drawn(*arguments, chooser)
-    return Choice(total, (edges if is_tall else edges.mT).reshape(chooser.count, -1))
+    return Choice(total, (edges if is_tall else edges.mT).reshape(chooser.draws, -1))
 
 
 def _heaviest(logs: Edges, row_slack: Array, column_slack: Array) -> Choice:

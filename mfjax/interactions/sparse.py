@@ -111,10 +111,8 @@ class Sparse(Pairs):
             return einsum("dv,dvc->vc", tile[0], lax.optimization_barrier(take(spins, tile[1])))
 
         def noise(key: Array) -> Callable[[Array], Array]:
-            if step.is_search:
-                rows, shift = pool, (jax.random.key_data(key)[0] % POOL_ROWS).astype("int32")
-            else:
-                rows, shift = sweeps.thresholds(key, shape, own.dtype), 0
+            rows = pool if step.is_search else sweeps.thresholds(key, shape, own.dtype)
+            shift = (jax.random.key_data(key)[0] % POOL_ROWS).astype("int32") * step.is_search
             return lambda first: lax.dynamic_slice_in_dim(rows, first + shift, width)
 
         def draw(fields: Array, noise: Array, old: Array) -> Array:

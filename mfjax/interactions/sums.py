@@ -85,7 +85,8 @@ class Sum(Interaction):
         return Joined(rules) if len(rules) > 1 else rules[0]
 
     def sweep(self, system: System, states: States, step: Step) -> States:
-        return (self.parts[0] if len(self.parts) == 1 else super()).sweep(system, states, step)
+        sweep = self.parts[0].sweep if len(self.parts) == 1 else super().sweep
+        return sweep(system, states, step)
 
     def scores(self, states: States) -> Scores:
         return Scores(*map(_total, zip(*(part.scores(states) for part in self.parts))))

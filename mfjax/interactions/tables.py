@@ -52,7 +52,7 @@ class Tables(Interaction):
     variables: Categorical
     wiring: Wiring
     tables: list[Table]
-    empty: Float[Array, " 0"]  # which has the precision, even if there are no tables
+    flat: Float[Array, " entries"]  # all of them again, in a row
 
     @property
     def scopes(self) -> Scopes:
@@ -93,6 +93,10 @@ class Tables(Interaction):
         return TableRule(self, system.variables, edge_probs)  # type: ignore[arg-type]
 
     def sweep(self, system: System, states: States, step: Step) -> States:
+        lookups = sum(group.scopes.size for group in self.wiring.links)
+        padded = lookups * int(self.variables.state_counts.max())
+        if padded > 4 * (self.colours.max() + 1) * self.table_entries:  # by a few with many states
+            return super().sweep(system, states, step)
         return lookups_of(self.wiring).sweep(self.buffer(system.h), system, states, step)
 
     def scores(self, states: States) -> Scores:
@@ -101,7 +105,7 @@ class Tables(Interaction):
 
     def buffer(self, fields: Vector) -> Float[Array, " entries"]:
         """Lay out the fields and the tables as `TensorNetwork` says."""
-        return jnp.concatenate([jnp.zeros_like(fields[:1]), fields, *map(jnp.ravel, self.tables)])
+        return jnp.concatenate([jnp.zeros_like(fields[:1]), fields, self.flat])
 
     def strengths(self) -> list[Float[Array, " f"]]:
         stacks = [jnp.zeros(len(scopes), self.dtype) for scopes in self.scopes]
@@ -177,7 +181,8 @@ def wired(wiring: Wiring, stacks: list[Array], dtype: np.dtype) -> System:
             h += wiring.layout.scatter(table, group.scopes[:, 0])
         else:
             constant += table.sum()
-    return System(variables, h, Tables(variables, wiring, links, h[:0]), constant)
+    flat = jnp.concatenate([h[:0], *map(jnp.ravel, links)])
+    return System(variables, h, Tables(variables, wiring, links, flat), constant)
 
 
 class StateRule(MessageRule):

@@ -1,4 +1,4 @@
-"""The UAI competition's evidence files, and its PR and MAR answers."""
+"""The UAI competition's evidence files, and its PR, MAR and MAP answers."""
 
 import math
 from os import PathLike
@@ -49,6 +49,11 @@ def format_mar(result: Result, model: Model) -> str:
         for member in members
     ]
     return _answer("MAR", lines)
+
+
+def format_map(states: Float[np.ndarray, "*batch n"], model: Model) -> str:
+    numbers = np.reshape(model.variables.numbered(states), (-1, model.size)).astype(int)  # type: ignore[arg-type]
+    return _answer("MAP", [line(model.size, *row) for row in numbers.tolist()])
 
 
 def _answer(task: str, lines: list[str]) -> str:

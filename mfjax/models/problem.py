@@ -48,7 +48,11 @@ class Problem(NamedTuple):
         return self._replace(model=jax.tree.map(lambda m, x: jnp.where(m, x, 0), marks, self.model))
 
     def has_nan(self) -> Flag:
-        return ~jnp.stack(list(map(jnp.all, jax.tree.leaves(self.model.meaningful())))).all()
+        marks = jax.tree.leaves(self.model.meaningful())
+        # A reduction is slow to compile, so the many stacks of a factor graph share one.
+        return ~jax.lax.optimization_barrier(
+            jnp.hstack(list(map(jnp.ravel if len(marks) > 8 else jnp.all, marks)))
+        ).all()
 
     def is_posed(self) -> Flag:
         """Check what methods do not see: that the evidence is valid, and the constant finite."""

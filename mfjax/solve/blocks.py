@@ -61,7 +61,7 @@ def choose_in_blocks(block: Block, count: int, chooser: Chooser) -> Choice:
         return chooser.stream(~number).either(old, within(number)), None
 
     first = within(jnp.int32(0))
-    return lax.scan(merged, first, np.arange(1, count, dtype=np.int32))[0] if count > 1 else first
+    return lax.scan(merged, first, jnp.arange(1, count, dtype=np.int32))[0] if count > 1 else first
 
 
 def normalised(weights: Array, axis: int = -1) -> Array:

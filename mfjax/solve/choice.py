@@ -12,14 +12,14 @@ from mfjax.arrays import Scalar, finite_part, log_sum_exp, max_rows
 
 class Choice(NamedTuple):
     total: Scalar  # ln Z, or the largest log-weight
-    states: Int[Array, "count ..."]
+    states: Int[Array, "draws ..."]
 
 
 class Chooser(NamedTuple):
-    """With a key it draws `count` states. Without, it takes the best, with max in place of sum."""
+    """With a key it makes `draws`. Without, it takes the best, with max in place of sum."""
 
     key: Key[Array, ""] | None = None
-    count: int = 1
+    draws: int = 1
 
     def total(self, logs: Float[Array, "options ..."]) -> Float[Array, "..."]:
         return max_rows(logs) if self.key is None else log_sum_exp(logs)
@@ -37,17 +37,17 @@ class Chooser(NamedTuple):
         return lax.argmax(logs, 0, "int32")
 
     def among(self, logs: Float[Array, " options"]) -> Choice:
-        """Choose `count` times among the same options."""
+        """Choose `draws` times among the same options."""
         if self.key is None:
             return Choice(logs.max(), self.pick(logs)[None])
         weights = jnp.exp(logs - finite_part(logs.max()))
         # Rounding must not leave an option of weight 0 a step of its own.
         totals = lax.cummax(jnp.where(weights > 0, jnp.cumsum(weights), 0))
-        marks = (1 - jax.random.uniform(self.key, (self.count,), logs.dtype)) * totals[-1]
+        marks = (1 - jax.random.uniform(self.key, (self.draws,), logs.dtype)) * totals[-1]
         return Choice(log_sum_exp(logs), jnp.searchsorted(totals, marks).astype("int32"))
 
     def either(self, old: Choice, new: Choice) -> Choice:
         """Merge the choices among two sets of states."""
         totals = jnp.stack([old.total, new.total])
-        is_new = self.pick(jnp.tile(totals[:, None], self.count))[:, None] == 1
+        is_new = self.pick(jnp.tile(totals[:, None], self.draws))[:, None] == 1
         return Choice(self.total(totals), jnp.where(is_new, new.states, old.states))

@@ -33,10 +33,11 @@ class MessageLayout:
         self.shapes = [tuple(map(len, group)) for group in groups]
         self.counts = [group[0].shape[1] for group in groups]
         members: dict[tuple[int, int], list[tuple[int, int]]] = {}
+        total = sum(math.prod(shape) * count for shape, count in zip(self.shapes, self.counts))
         for index, shape in enumerate(self.shapes):
             for axis, states in enumerate(shape):
                 rows = math.prod(shape) // states
-                if rows * states * self.counts[index] < SMALL_GROUP:
+                if rows * states * self.counts[index] < max(SMALL_GROUP, total / 16):
                     rows = 1 << (rows - 1).bit_length()
                 members.setdefault((states, rows), []).append((index, axis))
         keys = {k: list(keys) for k, keys in itertools.groupby(sorted(members), lambda key: key[0])}
@@ -59,7 +60,9 @@ class MessageLayout:
         self.edges = [[self._edges(members[key], key[1]) for key in keys[k]] for k in keys]
         self.states = self.gathered(lambda index, axis: groups[index][axis])
 
-    def gathered(self, values: Callable[[int, int], np.ndarray]) -> Int[np.ndarray, " messages"]:
+    def gathered(
+        self, values: Callable[[int, int], np.ndarray | int]
+    ) -> Int[np.ndarray, " messages"]:
         """Lay out `values(group, axis)` like the messages."""
         flat = np.zeros(self.size, np.int32)
         for end, place in self.place.items():

@@ -212,3 +212,16 @@ def test_the_cache_keeps_the_programs_used_last(tmp_path, monkeypatch):
         os.utime(f"{age}-cache", (1000 - age, 1000 - age))
     prune(str(tmp_path))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0-cache", "1-cache", "m.uai"]
+
+
+def test_mode_prints_and_writes_the_best_state():
+    Path("e").write_text("2\n1 2 0\n1 0 0")
+    answer = json.loads(mfjax("mode", EXAMPLE, "--evidence", "e", "--json", "--map", "a").stdout)
+    highest = np.log([TRIANGLE[..., 0].max(), TRIANGLE[0].max()])
+    assert_allclose([answer["log_weight"], answer["bound"]], [highest] * 2)
+    rows = np.loadtxt("a", int, skiprows=2)
+    assert Path("a").read_text().startswith("MAP\n2\n3 ")
+    assert_allclose(np.log(TRIANGLE[tuple(rows[:, 1:].T)]), highest)
+    assert (np.maximum(answer["state"], 0) == rows[:, 1:]).all()
+    assert "(proven best)" in mfjax("mode", EXAMPLE, "--evidence", "e").stdout
+    assert mfjax("mode", EXAMPLE, "-m", "tap", "--sweeps", 100).exit_code == 2

@@ -70,7 +70,8 @@ def _as_sets(tree: Tree, number: Int[np.ndarray, " nodes"]) -> tuple[Sets, np.nd
     """Each word holds variables with one number of states, whose logarithm is also returned."""
     used = number[tree.kept.node] >= 0
     variables, which = np.unique(tree.kept.variable[used], return_inverse=True)
-    place, bits = np.zeros(len(variables), np.int64), []
+    place = np.zeros(len(variables), np.int64)
+    bits: list[float] = []
     for states in np.unique(counts := tree.network.counts[variables]):
         alike = np.flatnonzero(counts == states)
         place[alike] = 64 * len(bits) + np.arange(len(alike))

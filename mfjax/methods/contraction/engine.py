@@ -95,7 +95,7 @@ class Contraction:
                 return (entries - 1 - first) // np.maximum(stride, 1)
 
             widest = max((left.shape[2] for left, _ in operands), default=0)
-            samples, workspace = jnp.arange(chooser.count), 16 * (schedule.tables + widest)
+            samples, workspace = jnp.arange(chooser.draws), 16 * (schedule.tables + widest)
             return Choice(aside + total, map_in_pieces(state, samples, workspace, DIRECTION_AXES))
 
         inputs = _tabulated(system)[1]
@@ -148,7 +148,7 @@ class Contraction:
             return solved(jnp.int32(0))
         found = jax.eval_shape(solved, jnp.int32(0))[1]
         start = jnp.full_like(inputs[0], -jnp.inf), jnp.zeros_like(inputs, found.dtype, found.shape)
-        numbers = np.arange(math.prod(counts), dtype=np.int32)
+        numbers = jnp.arange(math.prod(counts), dtype=np.int32)
         return lax.scan(lambda old, i: (tuple(merged(i, old, solved(i))), None), start, numbers)[0]
 
 

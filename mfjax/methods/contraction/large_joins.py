@@ -99,7 +99,7 @@ class LargeJoins:
         """Return ln Z, and the probability of each entry of the inputs."""
         if not self.products:
             return logs[0], jnp.ones_like(logs)
-        return self._safely(lambda log_z, probs, _: (log_z, probs), logs)
+        return self._safely(lambda probs, _: probs, logs)
 
     def operands(self, logs: Flat, chooser: Chooser) -> tuple[Scalar, list[Operands]]:
         """Return the total over all states, and the log-tables that each join multiplies."""
@@ -107,7 +107,7 @@ class LargeJoins:
             return logs[0], []
         if chooser.key is None:
             return self._up(_log_domain(_max_plus), logs)
-        return self._safely(lambda log_z, _, operands: (log_z, operands), logs)
+        return self._safely(lambda _, operands: operands, logs)
 
     def choose(self, operands: list[Operands], chooser: Chooser) -> Int[Array, " inputs"]:
         """Choose an entry of each input, as its place in the buffer."""
@@ -127,19 +127,21 @@ class LargeJoins:
         entries = jnp.stack([index(self.order[node]) for node in self.inputs])
         return jnp.asarray(self.places)[self.ends[:-1].astype(np.int32) + entries]
 
-    def _safely(self, wanted: Callable[[Scalar, Flat, list[Operands]], Tree], logs: Flat) -> Tree:
-        def attempt(domain_of: Callable[[Scalar], Domain]) -> tuple[Tree, Scalar]:
+    def _safely(
+        self, wanted: Callable[[Flat, list[Operands]], Tree], logs: Flat
+    ) -> tuple[Scalar, Tree]:
+        def attempt(domain_of: Callable[[Scalar], Domain]) -> tuple[tuple[Scalar, Tree], Scalar]:
             (log_z, operands), (probs, excess) = jax.value_and_grad(
                 lambda logs, floor: self._up(domain_of(floor), logs), (0, 1), has_aux=True
             )(logs, jnp.ones_like(logs[0]))
-            return wanted(log_z, probs, operands), excess
+            return (log_z, wanted(probs, operands)), excess
 
         answer, excess = attempt(_weight_domain)
         unsound = ~(excess <= jnp.finfo(logs.dtype).eps)
         if self.hopeful:
             return or_nan(~unsound, answer[0]), answer[1]
 
-        def redone() -> Tree:
+        def redone() -> tuple[Scalar, Tree]:
             return select(unsound, attempt(lambda _: _log_domain(_log_product))[0], answer)
 
         return lax.cond(anywhere(unsound), redone, lambda: answer)

@@ -70,7 +70,10 @@ def find_ordering(network: TensorNetwork, most: float) -> Ordering | None:
         peeled, core = Ordering.joined(peeled, thinned), rest
     if 0 < len(core.variables) <= MAX_GREEDY:
         graph, sizes = _as_graph(core), partial(_size, counts)
-        quick = [sizes, *(_sparse_first(sweep.variables) for sweep in sweeps if is_small)]
+        quick: list[Priority] = [
+            sizes,
+            *(_sparse_first(sweep.variables) for sweep in sweeps if is_small),
+        ]
         for attempt, priority in enumerate([*quick, *(_fill(counts, s) for s in range(FILLS))], 1):
             is_fill = attempt > len(quick)
             if attempt * ORDERING_WORK * len(graph) > 4 * TERM_WORK * best.terms:
@@ -165,7 +168,8 @@ def _greedy(
     graph = {variable: set(neighbours) for variable, neighbours in graph.items()}
     current = {variable: priority(graph, variable) for variable in graph}
     queue = sorted((key, variable) for variable, key in current.items())
-    order, sizes, degrees, neighbours, terms = [], [], [], [], 0
+    order, sizes, degrees, terms = [], [], [], 0
+    neighbours: list[int] = []
     while queue:
         key, variable = heapq.heappop(queue)
         if variable not in graph or key != current[variable]:

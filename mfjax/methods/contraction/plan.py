@@ -28,10 +28,9 @@ from mfjax.tuning import (
 HOPELESS = 2**50  # terms, from which no search brings a tree within reach
 MAX_UNROLLED = 128  # joins that are compiled one by one
 SLICE_ENTRIES = 2**26  # that the large joins may hold at once
-MAX_BUFFER = 2**30  # entries of the small joins, which have 32-bit indices
 
 # The rounds of each annealing, and by how much it and the later ones may yet lower the work.
-SEARCHES = (2500, 2**15), (10_000, 2**9), (40_000, 2**6), (120_000, 2**2)
+SEARCHES = (2500, 2**13), (10_000, 2**4), (40_000, 2**2), (120_000, 2**1)
 
 
 class Plan(NamedTuple):
@@ -39,6 +38,7 @@ class Plan(NamedTuple):
     large: Bool[np.ndarray, " nodes"]  # with all their ancestors
     sliced: tuple[int, ...]  # the tree is summed once for each joint state of these
     work: float
+    promise: float  # the work if any number of joins could be large, which guides the search
 
     @property
     def entries(self) -> int:
@@ -49,17 +49,20 @@ class Plan(NamedTuple):
 
 def find_plan(wiring: Wiring, observed: frozenset[int], maximise: bool, most: float) -> Plan | None:
     """Search for as long as that may pay, and while the work may still come down to `most`."""
-    plan, gain = _searched(wiring, observed, maximise, 0), math.inf
+    if (plan := _searched(wiring, observed, maximise, 0)) is None:
+        return None
+    best, gain = plan, math.inf
     for stage, (rounds, hope) in enumerate(SEARCHES, 1):
-        if plan is None or plan.work > hope * most or gain < 1.3:
+        worth = min(most, best.work * (4 if gain > 1.3 else 1))
+        if plan.promise > hope * most or rounds * ROUND_WORK > worth:
             break
-        joins = movable(plan.tree).sum() if plan.work > rounds * ROUND_WORK / 4 else 0
-        cost = rounds * (ROUND_WORK + ROTATION_WORK * joins * (1 + joins / 1000))
-        if not joins or cost > min(4 * plan.work, most):
+        joins = movable(plan.tree).sum()
+        if not joins or rounds * (ROUND_WORK + ROTATION_WORK * joins * (1 + joins / 1000)) > worth:
             break
-        better = _searched(wiring, observed, maximise, stage)
-        plan, gain = better, plan.work / better.work  # type: ignore[union-attr]
-    return plan and (_sliced(plan, maximise) if plan.work <= most else plan)
+        old, plan = plan, _searched(wiring, observed, maximise, stage)
+        assert plan is not None
+        best, gain = min(best, plan, key=lambda plan: plan.work), old.promise / plan.promise
+    return _sliced(best, maximise) if best.work <= most else best
 
 
 @lru_cache(16)
@@ -71,18 +74,18 @@ def _searched(wiring: Wiring, observed: frozenset[int], maximise: bool, stage: i
     plan = _searched(wiring, observed, maximise, stage - 1)
     assert plan is not None
     tree = annealed(plan.tree, SEARCHES[stage - 1][0], ENTRY_WORK / _term_work(maximise))
-    return min(plan, _planned(tree, maximise), key=lambda plan: plan.work)
+    return min(plan, _planned(tree, maximise), key=lambda plan: plan.promise)
 
 
 def _planned(tree: Tree, maximise: bool, sliced: tuple[int, ...] = ()) -> Plan:
     """Take the joins above some size for large: the size that costs least, with compilation."""
     slices = math.prod(tree.network.counts[list(sliced)].tolist())
     as_large = ENTRY_WORK * tree.entries + _term_work(maximise) * tree.terms
+    promise = float(np.minimum(TERM_WORK * tree.terms, as_large + UNROLLING_WORK).sum())
 
     def plan_with(large: Bool[np.ndarray, " nodes"]) -> Plan:
-        small = tree.terms[~large].sum()
-        work = TERM_WORK * small * (1 if small < MAX_BUFFER else 2**10) + as_large[large].sum()
-        return Plan(tree, large, sliced, slices * float(work))
+        work = TERM_WORK * tree.terms[~large].sum() + as_large[large].sum()
+        return Plan(tree, large, sliced, slices * float(work), promise)
 
     marks = (tree.terms > 2**bits for bits in range(14, 26))
     closed = [tree.with_ancestors(large) for large in marks if 0 < large.sum() <= MAX_UNROLLED]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
+from mfjax.errors import TooLargeError
 from mfjax.methods.contraction.steps import (
     FIRST_STEP,
     PACKED,
@@ -80,6 +81,8 @@ class Schedule:
         lengths = np.array([part.shape[1] for part in parts])
         first, total = _tiled(level, lengths[step], tile)
         self.first_row = -(-len(tree.network.owner) // self.width)
+        if (self.first_row + total) * self.width >= 2**31:
+            raise TooLargeError("Exact would hold over 2^31 numbers at once. Use Bethe() or TAP().")
         self.starts = np.append(tree.network.starts, (self.first_row + first) * self.width)
 
         owner, row = ragged(lengths[step])
@@ -149,8 +152,8 @@ def _kinds(tree: Tree, nodes: Int[np.ndarray, " joins"]) -> tuple[np.ndarray, li
         columns[2 + side[used], np.searchsorted(axes, wanted[order])] = stride[used]
 
     ends = np.searchsorted(axes, np.append(nodes, len(tree.parent)) * n)
-    digest = ragged(np.diff(ends))[1].astype(np.uint64)
-    for column in *columns, 0:  # splitmix64's mixer
+    digest = np.zeros(len(axes), np.uint64)
+    for column in ragged(np.diff(ends))[1], *columns, 0:  # splitmix64's mixer
         digest = (digest + np.uint64(column) + 0x9E3779B97F4A7C15) * 0xBF58476D1CE4E5B9
         digest ^= digest >> 29
     totals = np.append(np.uint64(0), np.cumsum(digest))[ends]

@@ -73,7 +73,7 @@ class SmallJoins:
             sources = jnp.where(tile[1] == schedule.nothing, schedule.nothing, rows.source)
             return chosen.at[sources].set(entries), None
 
-        return lax.scan(step, chosen, (np.arange(len(steps)), steps), reverse=True)[0]
+        return lax.scan(step, chosen, (jnp.arange(len(steps)), jnp.asarray(steps)), reverse=True)[0]
 
     def _terms(
         self, values: Buffer, rows: Rows, column: Array | None = None

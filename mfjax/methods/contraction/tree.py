@@ -66,7 +66,7 @@ class Tree:
         from scipy.sparse import csgraph, csr_array
 
         count, (*_, leaf, variable, _) = len(self.parent), self.network
-        starts = np.append(np.zeros(self.leaves, np.int32), np.arange(0, count, 2, np.int32))
+        starts = np.append(np.zeros(self.leaves, np.int32), np.arange(0, count, 2, dtype=np.int32))
         graph = csr_array((np.ones(count - 1), self.children.ravel(), starts), (count, count))
         visit = np.empty(count, np.int32)
         visits = csgraph.depth_first_order(graph, self.root, return_predecessors=False)

@@ -1,8 +1,8 @@
 """Simulated annealing of a population, on a schedule that it measures for itself.
 
-A quick pilot cools over many orders of magnitude, and notes how the log-weight rises and how much it
-fluctuates. The real run starts where most of the rise is done, and then spends its sweeps where the
-fluctuations are: in equal steps of thermodynamic length. So no scale of the model needs telling.
+A quick pilot cools over many orders of magnitude, and notes how the log-weight rises and how
+much it fluctuates. The real run starts where most of the rise is done, and goes on in equal steps
+of thermodynamic length, so that its sweeps fall where the fluctuations are, on any scale.
 """
 
 from typing import NamedTuple
@@ -19,11 +19,11 @@ from mfjax.interactions.system import HARD_PENALTY, System
 from mfjax.variables.base import States
 
 STAGES, QUENCHES = 32, 2  # temperatures of a run, and how many of them are as good as 0
-PILOT = np.geomspace(0.2, 200, STAGES - QUENCHES)  # β, in units of one variable's share
-COLDEST, PILOT_SWEEPS, QUENCH_SWEEPS = 1e6, 2, 4
+PILOT = np.geomspace(0.3, 1e5, STAGES - QUENCHES)  # β, in units of one variable's share
+COLDEST, PILOT_SWEEPS, QUENCH_SWEEPS = 1e8, 2, 4
 RISEN = 0.75  # the share of the pilot's rise from which the real run starts
 PENALTY = 2.0  # for a zero, in the same units
-CULLED = 1 / 8  # of the chains, at each stage of the real run
+CULLED = 1 / 4  # of the chains, at each stage of the real run
 
 
 class Best(NamedTuple):
@@ -45,7 +45,7 @@ def annealed(
     start = system.replace(h=0 * system.h).independent(start_key, chains)
     deviation = _energies(system, start)[0].std() / np.sqrt(system.variables.size).item()
     unit = jnp.where(deviation > 0, deviation, 1)
-    pilot, quench = PILOT.astype(unit.dtype), np.full(QUENCHES, COLDEST, unit.dtype)
+    pilot, quench = jnp.asarray(PILOT, unit.dtype), np.full(QUENCHES, COLDEST, unit.dtype)
 
     def run(carry: tuple[_Population, Array], phase: tuple) -> tuple[tuple, None]:
         (old, betas), (key, sweeps, culled) = carry, phase
@@ -61,11 +61,15 @@ def annealed(
                 jax.random.fold_in(key, number), beta / unit, PENALTY * beta, None, count, True
             )
             new = _swept(system, states, step, old.best, unit)
-            return new, (new.scores.mean(), (new.scores - old.scores[order]).std())
+            # Each variable that moves adds about 1 to the heat capacity, unless it moves for free.
+            change = jnp.median(jnp.abs(new.scores - old.scores[order]))
+            change = jax.nn.relu(change - 4 * jnp.finfo(unit.dtype).eps * jnp.abs(new.scores[0]))
+            moved = jnp.abs(new.states - states).sum() / (2 * chains)
+            return new, (new.scores.mean(), jnp.minimum(step.beta * change, jnp.sqrt(moved)))
 
         stages = np.arange(STAGES), jnp.append(betas, quench)
-        new, (means, changes) = lax.scan(stage, old._replace(states=start), stages)
-        return (new, _schedule(pilot, means[: len(pilot)], changes[: len(pilot)])), None
+        new, (means, sizes) = lax.scan(stage, old._replace(states=start), stages)
+        return (new, _schedule(pilot, means[: len(pilot)], sizes[: len(pilot)])), None
 
     nothing = _Population(start, 0 * start[:, 0], Best(start[0], jnp.full_like(unit, -jnp.inf)))
     counts, culls = np.array([PILOT_SWEEPS, -(-sweeps // STAGES)]), np.array([0, chains * CULLED])
@@ -96,8 +100,8 @@ def _energies(system: System, states: States) -> tuple[Float[Array, " chains"], 
     return energies + matmul(states, system.h), zeros
 
 
-def _schedule(betas: Array, means: Array, changes: Array) -> Float[Array, " stages"]:
+def _schedule(betas: Array, means: Array, fluctuations: Array) -> Float[Array, " stages"]:
     risen = (means - means[0]) >= RISEN * (means.max() - means[0])
-    lengths = jnp.cumsum(jnp.where(jnp.cumsum(risen) > 0, betas * changes, 0))
+    lengths = jnp.cumsum(jnp.where(jnp.cumsum(risen) > 0, fluctuations, 0))
     marks = lengths[-1] * jnp.linspace(0.001, 0.99, len(betas), dtype=betas.dtype)
     return jnp.exp(jnp.interp(marks, lengths, jnp.log(betas)))
