@@ -8,6 +8,7 @@ nav:
   - models.md
   - inference.md
   - choosing.md
+  - exact.md
   - derivatives.md
   - orders.md
   - learning.md

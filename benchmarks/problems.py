@@ -98,13 +98,17 @@ def potts(n=30, q=5, beta=1.0):
     return model, sampled(model)
 
 
+def published_marginals(path):
+    numbers = iter(path.with_suffix(".uai.MAR").read_text().split()[2:])
+    return [[float(next(numbers)) for _ in range(int(count))] for count in numbers]
+
+
 def competition(path):
     """Return the model, its evidence, ln Z, and what measures the error of a result."""
     model = mf.load(path)
     evidence = mf.load_evidence(f"{path}.evid", model)
     log_z = np.log(10) * float(path.with_suffix(".uai.PR").read_text().split()[-1])
-    numbers = iter(path.with_suffix(".uai.MAR").read_text().split()[2:])
-    truth = [[float(next(numbers)) for _ in range(int(count))] for count in numbers]
+    truth = published_marginals(path)
 
     def error_of(marginals):
         errors = [

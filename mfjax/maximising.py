@@ -5,7 +5,6 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 from numpy.typing import ArrayLike
@@ -26,9 +25,10 @@ from mfjax.models.base import Model, Outline
 from mfjax.models.problem import Problem, as_evidence
 from mfjax.solve.choice import Chooser
 from mfjax.solve.loop import anywhere
+from mfjax.variables.spins import Spins
 
 CHAINS, SWEEPS = 16, 800
-MAX_UPDATES = 2**33  # messages × chains × sweeps, past which the default takes fewer
+MAX_UPDATES = 2**29  # messages × sweeps, past which the default takes fewer
 MAX_MESSAGES = 2**27  # past which there is no bound
 
 
@@ -83,9 +83,12 @@ def _default_search(outline: Outline, exact: Exact) -> Method:
     couplings = outline.couplings
     if not couplings.HAS_MEAN_FIELD:
         return exact
-    sweeps = MAX_UPDATES // (min(couplings.message_count, 100 * outline.size) + outline.size)
-    chains = int(np.clip(sweeps // SWEEPS // 8 * 8, 8, CHAINS))
-    return Gibbs(0, chains, int(np.clip(sweeps // chains, 100, SWEEPS)))
+    messages = min(couplings.message_count, 100 * outline.size) + outline.size
+    if isinstance(outline.variables, Spins):
+        sweeps = min(SWEEPS, MAX_UPDATES // messages)
+    else:  # constraints make a rougher landscape
+        sweeps = min(4 * SWEEPS, MAX_UPDATES // (4 * messages))
+    return Gibbs(0, CHAINS, max(100, sweeps))
 
 
 class _Maximising(Query):

@@ -1,13 +1,11 @@
-"""Errors on the competition models in float64, beside the peers' recorded ones."""
+"""Errors of approximations on the competition models, beside the peers' recorded ones."""
 
 import csv
-import json
 
 import jax
 import numpy as np
 
 import mfjax as mf
-from benchmarks.measure import command
 from benchmarks.problems import competition
 
 
@@ -18,16 +16,11 @@ def rows(settings):
     with (folder / "peers.csv").open() as file:
         peers = {(run["model"], run["solver"]): run for run in csv.DictReader(file)}
     for path in sorted(folder.glob("*.uai")):
-        run = command("infer", path, "--evidence", f"{path}.evid", "--json")
-        answer = json.loads(run.output)
         with jax.enable_x64():
             model, evidence, log_z, error_of = competition(path)
             bethe = mf.infer(model, mf.Bethe(), evidence)
             naive = mf.infer(model, mf.Naive(), evidence, restarts=32)
-        found = {
-            "Default": (error_of(answer["marginals"]), answer["converged"]),
-            "Bethe": (error_of(np.asarray(bethe.marginals)), bethe.converged),
-        }
+        found = {"Bethe": (error_of(np.asarray(bethe.marginals)), bethe.converged)}
         for solver, name in (("libDAI_BP", "libDAI"), ("PGMax_BP", "PGMax")):
             peer = peers[path.stem, solver]
             found[name] = float(peer["mean_abs_marginal_error"]), peer["converged"] == "True"
@@ -35,8 +28,6 @@ def rows(settings):
         yield {
             "Model": path.stem,
             **{name: f"{e:.4f}" if sound else f"({e:.4f})" for name, (e, sound) in found.items()},
-            "Chosen": answer["method"],
-            "Seconds, GB": f"{run.seconds:.0f}, {run.megabytes / 1000:.1f}",
             "Naive bound": f"{float(naive.log_z) - log_z:+.3f}",
             "libDAI's": f"{float(peers[path.stem, 'libDAI_MF']['log_z_error']):+.3f}",
         }
