@@ -10,12 +10,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from mfjax.arrays import Flag, Scalar, Vector, einsum, finite_part, log_root, log_sum_exp, max_rows
-from mfjax.interactions.base import EdgeProbs, Interaction, Scopes
+from mfjax.arrays import Scalar, Vector, einsum, finite_part, log_root, log_sum_exp, max_rows
+from mfjax.interactions.base import EdgeProbs, Scopes
 from mfjax.interactions.marginals import Deferred, Joints, joint_marginals
 from mfjax.interactions.messages import MessageRule, Semiring
 from mfjax.interactions.system import System
-from mfjax.interactions.tables import StateRule
+from mfjax.interactions.tables import StateRule, Tabular
 from mfjax.structure.hypergraph import Hypergraph
 from mfjax.structure.layout import Block
 from mfjax.structure.tables import (
@@ -30,10 +30,12 @@ from mfjax.tuning import BLOCK_ENTRIES
 from mfjax.variables.categorical import Categorical
 
 
-class SharedTable(Interaction):
-    variables: Categorical
+class SharedTable(Tabular):
     structure: Hypergraph  # of one group
-    stack: Float[Array, "1 ..."]
+
+    @property
+    def stack(self) -> Float[Array, "1 ..."]:
+        return self.tables[0]
 
     @property
     def graph(self) -> Hypergraph:
@@ -55,16 +57,6 @@ class SharedTable(Interaction):
     def message_entries(self) -> int:
         return 8 * min(self.table_entries, max(BLOCK_ENTRIES, self.stack.size))
 
-    @property
-    def may_forbid(self) -> bool:
-        return True
-
-    def has_zeros(self) -> Flag:
-        return (self.stack == -jnp.inf).any()
-
-    def zeros_met(self, mean: Vector) -> Scalar:
-        return self.replace(stack=(self.stack == -jnp.inf).astype(mean.dtype)).energy(mean)
-
     def energy(self, mean: Vector) -> Scalar:
         table, sides = finite_part(self.stack), self.sides(mean)
 
@@ -80,7 +72,7 @@ class SharedTable(Interaction):
         return _in_blocks(lambda *sides: left_variance(table, sides), sides, len(table)).sum()
 
     def log_tables(self) -> list[Float[Array, "1 ..."]]:
-        return [self.stack]
+        return self.tables
 
     def message_rule(self, system: System, edge_probs: EdgeProbs) -> MessageRule:
         return SharedRule(self, system.variables, edge_probs)  # type: ignore[arg-type]

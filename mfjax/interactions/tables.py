@@ -46,21 +46,11 @@ from mfjax.variables.base import States, Variables
 from mfjax.variables.categorical import Categorical, visible_change
 
 
-class Tables(Interaction):
-    """The log-tables of `wiring.links`."""
+class Tabular(Interaction):
+    """Log-tables, in which -inf forbids a joint state."""
 
     variables: Categorical
-    wiring: Wiring
-    tables: list[Table]
-    flat: Float[Array, " entries"]  # all of them again, in a row
-
-    @property
-    def scopes(self) -> Scopes:
-        return self.wiring.stacks
-
-    @property
-    def graph(self) -> Hypergraph:
-        return self.wiring.graph
+    tables: list[Array]
 
     @property
     def may_forbid(self) -> bool:
@@ -72,6 +62,21 @@ class Tables(Interaction):
     def zeros_met(self, mean: Vector) -> Scalar:
         zeros = [(table == -jnp.inf).astype(table.dtype) for table in self.tables]
         return self.replace(tables=zeros).energy(mean)
+
+
+class Tables(Tabular):
+    """A `Table` for each of `wiring.links`."""
+
+    wiring: Wiring
+    flat: Float[Array, " entries"]  # all of them again, in a row
+
+    @property
+    def scopes(self) -> Scopes:
+        return self.wiring.stacks
+
+    @property
+    def graph(self) -> Hypergraph:
+        return self.wiring.graph
 
     def energy(self, mean: Vector) -> Scalar:
         means = map(average, map(finite_part, self.tables), self._sides(mean))
@@ -182,7 +187,7 @@ def wired(wiring: Wiring, stacks: list[Array], dtype: np.dtype) -> System:
         else:
             constant += table.sum()
     flat = jnp.concatenate([h[:0], *map(jnp.ravel, links)])
-    return System(variables, h, Tables(variables, wiring, links, flat), constant)
+    return System(variables, h, Tables(variables, links, wiring, flat), constant)
 
 
 class StateRule(MessageRule):

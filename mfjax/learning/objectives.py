@@ -1,4 +1,4 @@
-"""What `train` descends: the data's weight against the model's, estimated in one of four ways."""
+"""What `train` descends: the data's weight against the model's, which each class estimates."""
 
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -133,9 +133,7 @@ class PersistentChains(Objective):
     IS_NOISY = True
 
     def first_memory(self, key: Array, problem: Problem, rows: Rows) -> PyTree:
-        model, count = problem.model, self.method.chains
-        if isinstance(model, RBM):  # its chains cost as much as its rows
-            count = min(count, max(len(rows), 10))
+        model, count = problem.model, self.chain_count(len(rows))
         starts, system = jax.random.choice(key, rows, (count,)), problem.system()
         states = system.completed(key, model.with_hidden(starts))
         visible = shard_rows(system.rows_of(states)[:, : model.visible_size])
@@ -144,24 +142,27 @@ class PersistentChains(Objective):
     def estimate(
         self, key: Array, problem: Problem, rows: Rows, weights: Array, memory: PyTree
     ) -> Estimate:
-        model, (data_key, key) = problem.model, jax.random.split(key)
+        data_key, key = jax.random.split(key)
         rows = _completed(data_key, problem, rows) if self.gaps else rows
         chains = memory.rows
         shares = jnp.append(-weights, jnp.full(len(chains), 1 / len(chains), weights.dtype))
-        both, frozen = jnp.concatenate([rows, chains]), lax.stop_gradient(model)
-        if isinstance(frozen, RBM):
-            logs = -map_rows(model.free_energies, both)  # type: ignore[attr-defined]
-            # Of all the rows, so that this is the product that the gradient needs anyway.
-            memory = advanced_by_layers(key, frozen, memory, frozen.hidden_odds(both))
-        else:
-            logs = map_rows(model.log_weights, both)
-            sampler, (first, second) = (
-                Chains(lax.stop_gradient(problem).system()),
-                jax.random.split(key),
-            )
-            memory = rebalanced(first, sampler.system, memory, rows)
-            memory = memory._replace(rows=sampler.sweep_rows(second, memory.rows))
+        logs, memory = self.advanced(key, problem, jnp.concatenate([rows, chains]), memory)
         return Estimate(inner(shares, finite_part(logs)), ~problem.has_nan(), memory)
+
+    def chain_count(self, rows: int) -> int:
+        return self.method.chains
+
+    def advanced(
+        self, key: Array, problem: Problem, both: Rows, memory: Population
+    ) -> tuple[Float[Array, " rows"], Population]:
+        """Return the log-weights of the data and then the chains; and the chains a sweep later."""
+        sampler, (first, second) = (
+            Chains(lax.stop_gradient(problem).system()),
+            jax.random.split(key),
+        )
+        memory = rebalanced(first, sampler.system, memory, both[: -len(memory.rows)])
+        memory = memory._replace(rows=sampler.sweep_rows(second, memory.rows))
+        return map_rows(problem.model.log_weights, both), memory
 
     def score(self, problem: Problem, rows: Rows) -> Float[Array, ""]:
         rows = _completed(jax.random.key(0), problem, rows) if self.gaps else rows
@@ -169,6 +170,22 @@ class PersistentChains(Objective):
 
     def workspace(self, model: Model) -> int:
         return 0
+
+
+class LayeredChains(PersistentChains):
+    """An RBM's chains hold only the visible units, and cost as much as its rows."""
+
+    def chain_count(self, rows: int) -> int:
+        return min(self.method.chains, max(rows, 10))
+
+    def advanced(
+        self, key: Array, problem: Problem, both: Rows, memory: Population
+    ) -> tuple[Float[Array, " rows"], Population]:
+        assert isinstance(model := problem.model, RBM)
+        frozen = lax.stop_gradient(model)
+        # Of all the rows, so that this is the product that the gradient needs anyway.
+        memory = advanced_by_layers(key, frozen, memory, frozen.hidden_odds(both))
+        return -map_rows(model.free_energies, both), memory
 
 
 def choose_objective(kind: str | None, model: Model, method: Method, gaps: bool) -> Objective:
@@ -182,7 +199,7 @@ def choose_objective(kind: str | None, model: Model, method: Method, gaps: bool)
             "one, a pairwise model and data with nothing hidden. Use objective='likelihood'."
         )
     if isinstance(method, Gibbs):
-        return PersistentChains(method, gaps)
+        return (LayeredChains if isinstance(model, RBM) else PersistentChains)(method, gaps)
     if isinstance(model, RBM) and isinstance(method, Plefka):
         return Relaxation(method, gaps)
     return (LinearResponse if responds and kind != "likelihood" else Objective)(method, gaps)

@@ -123,7 +123,7 @@ class FactorGraph(Model):
         (listing, wiring), tables = self.structure, self.stacked_tables
         system, count = wired(wiring, tables, self.dtype), len(wiring.stacks)
         shared = [
-            SharedTable(self.variables, Hypergraph.of(self.size, scopes), table)
+            SharedTable(self.variables, [table], Hypergraph.of(self.size, scopes))
             for scopes, table in zip(listing.stacks[count:], tables[count:])
         ]
         couplings = Factors([system.couplings, *shared], listing)

@@ -159,6 +159,9 @@ def test_second_derivatives_through_large_joins(planning):
     found = jax.grad(lambda h: (mf.infer(mf.Potts(h, w)).marginals * direction).sum())(h)
     expected = oracles.slope(lambda h: oracles.potts_joint(h, w).marginals, h, direction)
     assert_allclose(found, expected, atol=1e-8)
+    # Improbable entries keep their digits: a large model has enough of them to matter.
+    cold, joint = mf.Potts(20 * h, 20 * w), oracles.potts_joint(20 * h, 20 * w)
+    assert_allclose(mf.infer(cold).marginals, joint.marginals, rtol=1e-9)
 
 
 @pytest.mark.float64

@@ -131,10 +131,16 @@ class LargeJoins:
         self, wanted: Callable[[Flat, list[Operands]], Tree], logs: Flat
     ) -> tuple[Scalar, Tree]:
         def attempt(domain_of: Callable[[Scalar], Domain]) -> tuple[tuple[Scalar, Tree], Scalar]:
-            (log_z, operands), (probs, excess) = jax.value_and_grad(
-                lambda logs, floor: self._up(domain_of(floor), logs), (0, 1), has_aux=True
-            )(logs, jnp.ones_like(logs[0]))
-            return (log_z, wanted(probs, operands)), excess
+            log_z, back, operands = jax.vjp(
+                lambda logs, floor: self._up(domain_of(floor), logs),
+                logs,
+                jnp.ones_like(logs[0]),
+                has_aux=True,
+            )
+            # The derivative in a large weight is small, and would underflow without this gain.
+            gain = 2.0 ** (jnp.finfo(logs.dtype).maxexp // 4)
+            probs, excess = back(jnp.full_like(log_z, gain))
+            return (log_z, wanted(probs / gain, operands)), excess / gain
 
         answer, excess = attempt(_weight_domain)
         unsound = ~(excess <= jnp.finfo(logs.dtype).eps)
