@@ -42,9 +42,10 @@ MIN_DENSE_SIZE = 42  # spins, from which a crowded graph counts as dense
 
 # contraction.
 TERM_WORK = 12  # of one term of a small join
-ROW_COST, TILE_COST = 6, 200  # of their schedule, in entries
+ROW_COST, TILE_COST = 2, 64  # of their schedule, in entries
+LEVEL_TERMS = 200  # that take as long as to wait for the join before
 ENTRY_WORK, PRODUCT_WORK, MAX_PLUS_WORK = 4, 1 / 32, 1 / 2  # of a large join's entries and terms
-UNROLLING_WORK = 2**22  # that a join must save to be compiled alone: a twentieth of what that takes
+UNROLLING_WORK = 2**21  # that a join must save to be compiled alone: a fortieth of what that takes
 ORDERING_WORK = 2**14  # of a greedy order, for each variable
 ROUND_WORK, ROTATION_WORK = 2**14, 8  # of a round of annealing, and for each of its joins
 SLIGHT_WORK = 2**16  # which is not worth a plan

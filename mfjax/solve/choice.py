@@ -38,9 +38,11 @@ class Chooser(NamedTuple):
 
     def among(self, logs: Float[Array, " options"]) -> Choice:
         """Choose `draws` times among the same options."""
+        peak = logs.max()
         if self.key is None:
-            return Choice(logs.max(), self.pick(logs)[None])
-        weights = jnp.exp(logs - finite_part(logs.max()))
+            places = jnp.arange(len(logs), dtype="int32")  # far quicker than `argmax` on the CPU
+            return Choice(peak, jnp.where(logs == peak, places, len(logs) - 1).min(keepdims=True))
+        weights = jnp.exp(logs - finite_part(peak))
         # Rounding must not leave an option of weight 0 a step of its own.
         totals = lax.cummax(jnp.where(weights > 0, jnp.cumsum(weights), 0))
         marks = (1 - jax.random.uniform(self.key, (self.draws,), logs.dtype)) * totals[-1]

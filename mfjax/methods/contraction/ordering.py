@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from mfjax.structure.tensors import TensorNetwork
-from mfjax.tuning import ORDERING_WORK, TERM_WORK, TILE_COST
+from mfjax.tuning import LEVEL_TERMS, ORDERING_WORK, TERM_WORK
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 THIN_BITS = 16  # of the largest table that rounds of elimination may make
 MAX_GREEDY = 5000  # variables that are ordered one at a time
 FILLS, FILL_GAIN = 6, 2**14  # attempts at the least fill, and the most that they save
+UNNOTICED = 2**23  # work, beside a compilation
 
 Graph = dict[int, set[int]]
 Priority = Callable[[Graph, int], tuple[float, float]]
@@ -76,7 +77,7 @@ def find_ordering(network: TensorNetwork, most: float) -> Ordering | None:
         ]
         for attempt, priority in enumerate([*quick, *(_fill(counts, s) for s in range(FILLS))], 1):
             is_fill = attempt > len(quick)
-            if attempt * ORDERING_WORK * len(graph) > 4 * TERM_WORK * best.terms:
+            if attempt * ORDERING_WORK * len(graph) > 4 * TERM_WORK * best.terms + UNNOTICED:
                 break
             if is_fill and best.terms > most * FILL_GAIN ** (attempt <= len(quick) + 2):
                 break
@@ -128,7 +129,7 @@ def _sweeps(core: Core, bits: Float[np.ndarray, " n"]) -> list[Ordering]:
         front = np.cumsum(np.bincount(enters, own, count) - own[order]) + own[order]
         done = variables[order]
         ordering = Ordering.of(done, front, done[:-1], done[1:])
-        return ordering._replace(terms=ordering.terms + TILE_COST * max(0, count - MAX_GREEDY))
+        return ordering._replace(terms=ordering.terms + LEVEL_TERMS * max(0, count - MAX_GREEDY))
 
     return [sweep(reverse_cuthill_mckee(adjacency, symmetric_mode=True)), sweep(np.arange(count))]
 

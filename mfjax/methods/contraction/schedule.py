@@ -44,26 +44,22 @@ class Schedule:
     def __init__(self, tree: Tree, small: Bool[np.ndarray, " joins"]) -> None:
         self.tree, self.nothing, nodes = tree, tree.leaves - 1, tree.leaves + np.flatnonzero(small)
         kind, axes = _kinds(tree, nodes)
-        copies, counts = np.bincount(kind), np.bincount(tree.network.counts[tree.summed.variable])
-        depths = {2} | {k for k in np.argsort(counts)[-2:].tolist() if 2 < k <= DEEPEST}
-        options = ([Join(own, depth) for own in axes] for depth in sorted(depths))
-        joins = min(options, key=lambda joins: copies @ list(map(_cost, joins)))
-        self.depth = joins[0].depth
-
-        # Every step of every join, as late as the join's parent allows.
-        steps = [(join, step) for join in joins for step in join.steps]
-        lengths, heights = np.array([(len(j.steps), j.steps[-1].level) for j in joins]).T
-        join, local = ragged(lengths[kind])
-        step = (np.cumsum(lengths) - lengths)[kind][join] + local
-        height = np.zeros(len(tree.parent), np.int32)
-        height[nodes] = heights[kind]
-        level = np.array([s.level for _, s in steps])[step] - tree.along_paths(height)[nodes][join]
-        level -= level.min()
-        shapes = [join.shape(step) for join, step in steps]
-        self.width, tile = _tiling(shapes, step, level, self.depth)
+        counts = np.bincount(tree.network.counts[tree.summed.variable])
+        depths = {2} | {
+            k for k in np.argsort(counts)[-2:].tolist() if 2 < k <= DEEPEST and counts[k]
+        }
+        drafts = (_Draft(tree, nodes, kind, [Join(own, d) for own in axes]) for d in sorted(depths))
+        draft = min(drafts, key=lambda draft: draft.entries * (draft.depth + 1))
+        self.depth, self.width, self._level, tile = (
+            draft.depth,
+            draft.width,
+            draft.level,
+            draft.tile,
+        )
+        steps, join, local, step = draft.steps, draft.join, draft.local, draft.step
 
         self.number = np.arange(len(tree.parent))
-        self.number[nodes] = self.nothing + np.cumsum(lengths[kind])
+        self.number[nodes] = self.nothing + np.cumsum(np.bincount(join))
         self.tables, made = tree.leaves + len(step), tree.leaves + np.arange(len(step))
         operands = np.array([s.operands for _, s in steps]).T[:, step]
         side = np.clip(operands - 1, 0, 1)
@@ -79,7 +75,7 @@ class Schedule:
         for row, columns in zip(self.patterns, map(offsets, patterns)):
             row[: len(columns)] = columns
         lengths = np.array([part.shape[1] for part in parts])
-        first, total = _tiled(level, lengths[step], tile)
+        first, total = _tiled(self._level, lengths[step], tile)
         self.first_row = -(-len(tree.network.owner) // self.width)
         if (self.first_row + total) * self.width >= 2**31:
             raise TooLargeError("Exact would hold over 2^31 numbers at once. Use Bethe() or TAP().")
@@ -101,7 +97,6 @@ class Schedule:
         self.rows = Rows._make(
             np.moveaxis(f.reshape(*f.shape[:-1], -1, tile), -2, 0).astype(np.int32) for f in fields
         )
-        self._level = level
 
     def steps(self) -> Int[np.ndarray, "tiles steps"]:
         """Return the tables that steps make, in tiles that do not wait for each other."""
@@ -161,23 +156,31 @@ def _kinds(tree: Tree, nodes: Int[np.ndarray, " joins"]) -> tuple[np.ndarray, li
     return kind, [columns[:, ends[j] : ends[j + 1]].T.tolist() for j in firsts]
 
 
-def _cost(join: Join) -> float:
-    return (join.depth + 1.0) * sum(split(join.shape(s), 1)[1] + ROW_COST for s in join.steps)
+class _Draft:
+    """Every step of every join, as late as the join's parent allows, in tiles of the best shape."""
 
+    def __init__(self, tree: Tree, nodes: np.ndarray, kind: np.ndarray, joins: list[Join]) -> None:
+        self.steps, self.depth = [(j, step) for j in joins for step in j.steps], joins[0].depth
+        lengths, heights = np.array([(len(j.steps), j.steps[-1].level) for j in joins]).T
+        self.join, self.local = ragged(lengths[kind])
+        self.step = (np.cumsum(lengths) - lengths)[kind][self.join] + self.local
+        height = np.zeros(len(tree.parent), np.int32)
+        height[nodes] = heights[kind]
+        own = np.array([step.level for _, step in self.steps])[self.step]
+        self.level = own - tree.along_paths(height)[nodes][self.join]
+        self.level -= self.level.min()
+        _, self.tile, self.width, self.entries = min(self._tilings())
 
-def _tiling(shapes: list, step: np.ndarray, level: np.ndarray, depth: int) -> tuple[int, int]:
-    """Return the best width of a row, and rows in a tile."""
-    pairs, copies = np.unique(level.astype(np.int64) * len(shapes) + step, return_counts=True)
-    level, step = np.divmod(pairs, len(shapes))
-
-    def options() -> Iterator[tuple[float, int, int]]:
-        powers = {base**power for base in (2, depth) for power in range(10)}
+    def _tilings(self) -> Iterator[tuple[float, int, int, float]]:
+        shapes = [join.shape(step) for join, step in self.steps]
+        pairs = self.level.astype(np.int64) * len(shapes) + self.step
+        pairs, copies = np.unique(pairs, return_counts=True)
+        level, step = np.divmod(pairs, len(shapes))
+        powers = {base**power for base in (2, self.depth) for power in range(10)}
         for width in (width for width in powers if width <= WIDEST):
-            rows = np.array([split(shape, width)[1] for shape in shapes])
-            yield *_best_tile(np.bincount(level, rows[step] * copies), width), width
-
-    _, tile, width = min(options())
-    return width, tile
+            rows = np.bincount(level, np.array([split(s, width)[1] for s in shapes])[step] * copies)
+            cost, tile = _best_tile(rows, width)
+            yield cost, tile, width, np.ceil(rows / tile).sum() * tile * width
 
 
 def _best_tile(rows: Int[np.ndarray, " levels"], width: int) -> tuple[float, int]:

@@ -22,8 +22,7 @@ from mfjax.variables.spins import Spins
 
 MAX_WORK = 2**34  # in enumerated states
 MAX_TABLES = 2**30  # entries, past which no contraction is planned
-MAX_DENSE = 36  # unobserved variables that all interact
-MAX_ENUMERATED = 30  # such spins, up to which a contraction saves less than it takes to compile
+MAX_DENSE = 30  # unobserved variables that all interact
 
 
 class Exact(Method):
@@ -89,8 +88,8 @@ def _engine(outline: Outline, observed: frozenset[int], maximise: bool, most: in
         return engine
     has_spins = isinstance(outline.variables, Spins)
     best = spins.engine(size)._replace(log2_work=size if has_spins else math.inf)
-    is_few = has_spins and size <= MAX_ENUMERATED and not observed
-    if couplings.IS_COMPLETE and (is_few or size - len(observed) > MAX_DENSE):
+    # Among dense spins, a contraction saves little over enumeration, and is slow to compile.
+    if couplings.IS_COMPLETE and (size - len(observed) > MAX_DENSE or has_spins and not observed):
         return best
     if best.log2_work <= math.log2(SLIGHT_WORK) or couplings.table_entries > MAX_TABLES:
         return best
