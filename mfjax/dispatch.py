@@ -104,14 +104,16 @@ def run(query: Query, request: Request) -> PyTree:
         query = query.replace(method=query.method.specialised(model.outline, evidence))
     if (hopeful := query.hopeful(model)) and not is_traced((query, request)):
         answer = _launch(hopeful, request)
-        if not is_traced(answer) and not _has_nan(answer):
+        if not is_traced(answer) and _is_sound(answer):
             return answer
     return _launch(query, request)
 
 
 @jax.jit
-def _has_nan(answer: PyTree[Array]) -> Flag:
-    return jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(answer)]).any()
+def _is_sound(answer: PyTree[Array]) -> Flag:
+    """Every query marks a failure, by a NaN or by a flag that is false."""
+    marks = (leaf if leaf.dtype == bool else leaf == leaf for leaf in jax.tree.leaves(answer))
+    return jnp.array([mark.all() for mark in marks]).all()
 
 
 def _launch(query: Query, request: Request) -> PyTree:

@@ -25,7 +25,10 @@ def test_every_kind_of_model_with_evidence_and_an_offset(kind):
     assert_allclose(best.log_weight, 3 + joint.energy.max(), atol=1e-5)
     assert best.bound == best.log_weight
 
-    if kind in MOST:
+    if kind in MOST - {
+        "tables",
+        "low rank",
+    }:  # the first has its own tests, and the second is dense
         found = mf.mode(model, SHORT, evidence)
         assert_allclose(log_weights(joint, found.state), joint.energy.max())
         assert_allclose(found.log_weight, best.log_weight, atol=1e-5)
@@ -123,3 +126,14 @@ def test_a_mode_has_no_gradient_and_too_large_a_one_is_refused():
     assert not jax.grad(lambda h: mf.mode(mf.Ising(h, w)).log_weight)(h).any()
     with pytest.raises(mf.TooLargeError):
         mf.mode(mf.Ising(*oracles.glass(60, 1)), mf.Exact())
+    with pytest.raises(ValueError, match="Name no method"):
+        mf.mode(mf.Matchings(np.ones((2, 2))), mf.Bethe())
+
+
+def test_zeros_that_no_single_move_can_cross_are_searched_apart():
+    rng, edges = np.random.default_rng(0), oracles.grid_edges(1, 300)
+    hidden = np.array([rng.permutation(5) for _ in range(300)])
+    same = hidden[:-1, :, None] == hidden[1:, None, :]
+    model = mf.FactorGraph([5] * 300, [(edges, np.where(same, 0, -np.inf))])
+    state = np.asarray(mf.mode(model, SHORT).state, int)
+    assert same[np.arange(299), state[:-1], state[1:]].all()

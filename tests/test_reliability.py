@@ -22,7 +22,7 @@ def test_the_default_follows_the_structure_and_the_batch():
     assert chosen(mf.Ising, (100,), (100, 100)).core == mf.AdaptiveTAP()
     assert chosen(on(oracles.grid_edges(10, 10)), (100,), (180,)) == mf.Exact()
     assert chosen(on(oracles.grid_edges(40, 40)), (1600,), (3120,)) == mf.Phases(mf.Bethe())
-    assert chosen(on(oracles.grid_edges(1, 50_000)), (50_000,), (49_999,)) == mf.Bethe()
+    assert chosen(on(oracles.grid_edges(1, 50_000)), (50_000,), (49_999,)) == mf.Exact()
     assert chosen(mf.Matchings, (50, 50)) == mf.Bethe()
 
 

@@ -11,9 +11,10 @@ from mfjax.cli.inference import contradiction, read_problem
 from mfjax.cli.outputs import check_outputs, write_together
 from mfjax.cli.session import DONE, NOT_CONVERGED, complain, inert
 from mfjax.io.uai_queries import format_map
-from mfjax.maximising import CHAINS, Mode, mode
+from mfjax.maximising import Mode, mode
 from mfjax.methods.compatibility import method_named
 from mfjax.methods.gibbs.method import Gibbs
+from mfjax.methods.search.combined import CHAINS
 from mfjax.models.base import Model
 from mfjax.progress import progress_bar
 

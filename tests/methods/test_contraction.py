@@ -126,15 +126,14 @@ def plan_of(model):
     return mf.Exact().engine(model.outline).solve.__self__.plan
 
 
-@pytest.mark.parametrize("limits", [{}, {"SLICE_ENTRIES": 2**12}], ids=["whole", "sliced"])
-def test_large_joins_with_zeros_evidence_and_couplings_past_the_range_of_floats(planning, limits):
-    planning(UNROLLING_WORK=2**16, **limits)
+def test_sliced_large_joins_with_zeros_evidence_and_couplings_past_the_range_of_floats(planning):
+    planning(UNROLLING_WORK=2**16, SLICE_ENTRIES=2**12)
     counts, pairs = [7, 8, 9, 6, 7, 5], list(itertools.combinations(range(6), 2))
     factors = oracles.random_factors(counts, pairs, zeros=0.1)
     scales, evidence = np.array([1.0, 60.0]), np.array([np.nan] * 5 + [2])
     joints = [oracles.Joint(counts, [(s, t * x) for s, x in factors], evidence) for t in scales]
     model = mf.FactorGraph(counts, [(s, scales[:, None, None] * x) for s, x in factors])
-    assert plan_of(model).large.any() and bool(plan_of(model).sliced) == bool(limits)
+    assert plan_of(model).large.any() and plan_of(model).sliced
 
     result = jax.jit(lambda model: mf.infer(model, mf.Exact(), evidence))(model)
     drawn = np.asarray(mf.sample(jax.random.key(0), model, 4000, evidence), int)

@@ -66,26 +66,27 @@ def find_ordering(network: TensorNetwork, most: float) -> Ordering | None:
     if not len(rest.variables):
         best = min(best, Ordering.joined(peeled, thinned), key=_terms)
 
-    is_small = len(core.variables) <= MAX_GREEDY
-    if not is_small:
-        peeled, core = Ordering.joined(peeled, thinned), rest
+    orders = [sweep.variables for sweep in sweeps]
+    if len(core.variables) > MAX_GREEDY:
+        peeled, core, orders = Ordering.joined(peeled, thinned), rest, []
     if 0 < len(core.variables) <= MAX_GREEDY:
-        graph, sizes = _as_graph(core), partial(_size, counts)
-        quick: list[Priority] = [
-            sizes,
-            *(_sparse_first(sweep.variables) for sweep in sweeps if is_small),
-        ]
-        for attempt, priority in enumerate([*quick, *(_fill(counts, s) for s in range(FILLS))], 1):
-            is_fill = attempt > len(quick)
-            if attempt * ORDERING_WORK * len(graph) > 4 * TERM_WORK * best.terms + UNNOTICED:
-                break
-            if is_fill and best.terms > most * FILL_GAIN ** (attempt <= len(quick) + 2):
-                break
-            if found := _greedy(
-                graph, counts, priority, min(most * FILL_GAIN, best.terms), is_fill
-            ):
-                best = min(best, Ordering.joined(peeled, found), key=_terms)
+        best = _best_greedy(peeled, _as_graph(core), counts, orders, best, most)
     return best if best.terms <= most else None
+
+
+def _best_greedy(
+    done: Ordering, graph: Graph, counts: list[int], sweeps: list, best: Ordering, most: float
+) -> Ordering:
+    quick: list[Priority] = [partial(_size, counts), *map(_sparse_first, sweeps)]
+    for attempt, priority in enumerate([*quick, *(_fill(counts, s) for s in range(FILLS))], 1):
+        is_fill = attempt > len(quick)
+        if attempt * ORDERING_WORK * len(graph) > 4 * TERM_WORK * best.terms + UNNOTICED:
+            break
+        if is_fill and best.terms > most * (FILL_GAIN if attempt <= len(quick) + 2 else 1):
+            break
+        if found := _greedy(graph, counts, priority, min(most * FILL_GAIN, best.terms), is_fill):
+            best = min(best, Ordering.joined(done, found), key=_terms)
+    return best
 
 
 def _terms(ordering: Ordering) -> float:
@@ -101,7 +102,7 @@ def _in_rounds(
     while len(variables) and sum(map(_terms, rounds)) <= most:
         degrees, sizes = np.diff(adjacency.indptr) - 1, adjacency @ bits[variables]
         cheap = is_cheap(degrees, sizes)
-        if cheap.sum() <= len(cheap) // 1024:
+        if cheap.sum() <= len(cheap) // 128:
             break
         rank = np.where(cheap, sizes + rng.random(len(sizes)) / 2, np.inf)
         # The last index stands for the neighbours of variables that have none.

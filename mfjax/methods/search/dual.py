@@ -2,8 +2,8 @@
 
 Messages move weight between factors and variables, and whatever they are, the sum of everyone's own
 maximum is a bound. The step is that of MPLP around each variable (Globerson and Jaakkola, 2007).
-Taken everywhere at once and divided by the arity, it never raises the bound. Momentum is added, and
-dropped when it does.
+Taken everywhere at once and divided by the arity, it never raises the bound. For speed the divisor
+stops at 4 and momentum is added, which is dropped whenever the bound rises.
 """
 
 from typing import NamedTuple
@@ -13,13 +13,14 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from mfjax.arrays import Scalar, Vector, finite_part, select, varying_alike
+from mfjax.interactions.base import Interaction
 from mfjax.interactions.messages import MAX_PRODUCT
 from mfjax.interactions.system import System
 from mfjax.methods.bethe import Network
 from mfjax.variables.base import Values
 
 MAX_STEPS, PATIENCE = 1000, 10
-MAX_ENTRIES = 2**31  # that all the steps may pass over
+MAX_ENTRIES = 2**33  # that all the steps may pass over
 PROGRESS = 1e-5  # of a step, as a share of all so far
 
 
@@ -41,19 +42,19 @@ class _Descent(NamedTuple):
     steps: Int[Array, ""]
 
 
+def dual_entries(couplings: Interaction) -> int:
+    return 8 * couplings.message_count + couplings.message_entries
+
+
 def solve_dual(original: System) -> Dual:
     network = Network(original, semiring=MAX_PRODUCT)
     rule, variables, h = network.rule, network.variables, network.system.h
     couplings, dtype = original.couplings, h.dtype
+    each = lax.optimization_barrier(rule.spread(jnp.ones_like(h)))
     share = 1 / (
-        1
-        + rule.collect(lax.optimization_barrier(rule.spread(jnp.ones_like(h))))
-        - rule.collect(rule.zero)
-    )
-    most = min(
-        MAX_STEPS,
-        max(30, MAX_ENTRIES // (couplings.message_count + couplings.message_entries // 4 + 1)),
-    )
+        1 + rule.collect(each) - rule.collect(rule.zero)
+    )  # of a variable, and of each factor
+    most = min(MAX_STEPS, max(3 * PATIENCE, MAX_ENTRIES // (1 + dual_entries(couplings))))
 
     def step(old: _Descent) -> _Descent:
         momentum = (old.streak / (old.streak + 3)).astype(dtype)
