@@ -30,7 +30,7 @@ def default_search(outline: Outline) -> Gibbs:
     if isinstance(outline.variables, Spins):
         sweeps = min(SWEEPS, MAX_UPDATES // messages)
     else:  # tables are slower, and their constraints make a rougher landscape
-        sweeps = min(4 * SWEEPS, MAX_UPDATES // (4 * messages))
+        sweeps = min(4 * SWEEPS, MAX_UPDATES // (8 * messages))
     return Gibbs(0, CHAINS, max(FEWEST_SWEEPS, sweeps))
 
 
