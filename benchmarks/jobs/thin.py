@@ -26,6 +26,7 @@ def rows(settings):
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_enable_compilation_cache", False)  # as in a program of one's own
     shape, size = sys.argv[1], int(sys.argv[2])
     if shape == "star":
         edges = np.arange(1, size)[:, None] * [0, 1]

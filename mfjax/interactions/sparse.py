@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from functools import reduce
 from typing import Self
 
 import jax
@@ -19,7 +20,7 @@ from mfjax.interactions.pairs import Pairs
 from mfjax.interactions.system import System
 from mfjax.structure.graph import Graph, Slots
 from mfjax.structure.hypergraph import sum_by_vertex
-from mfjax.tuning import MIN_DENSE_SIZE
+from mfjax.tuning import MAX_FUSED_ENDS, MIN_DENSE_SIZE
 from mfjax.variables.base import Marginals, States
 from mfjax.variables.spins import Spins
 
@@ -108,17 +109,18 @@ class Sparse(Pairs):
         pool = jax.random.exponential(step.key, (shape[0] + POOL_ROWS, chains), own.dtype) / 2
 
         def coupled(tile: tuple[Array, Array], spins: Array) -> Array:
+            if len(tile[0]) <= MAX_FUSED_ENDS:  # a few rows are added as they are read
+                return reduce(jnp.add, (w[:, None] * take(spins, ends) for w, ends in zip(*tile)))
             return einsum("dv,dvc->vc", tile[0], lax.optimization_barrier(take(spins, tile[1])))
 
         def noise(key: Array) -> Callable[[Array], Array]:
-            rows = pool if step.is_search else sweeps.thresholds(key, shape, own.dtype)
+            rows = pool if step.is_search else jax.random.uniform(key, shape, own.dtype, minval=-1)
             shift = (jax.random.key_data(key)[0] % POOL_ROWS).astype("int32") * step.is_search
             return lambda first: lax.dynamic_slice_in_dim(rows, first + shift, width)
 
         def draw(fields: Array, noise: Array, old: Array) -> Array:
-            return jnp.where(
-                fields > (old * noise if step.is_search else noise), 1, -jnp.ones_like(old)
-            )
+            is_up = fields > old * noise if step.is_search else noise < jnp.tanh(fields)
+            return jnp.where(is_up, 1, -jnp.ones_like(old))
 
         own, tiles = take(jnp.append(own, 0), blocking.variables), (w, neighbours[blocking.ends])
         return sweeps.by_blocks(

@@ -142,7 +142,9 @@ def in_turn(system: "System", couplings: Factored, states: States, step: Step) -
         return spins, None if right is None else overlaps + _product(part(right, 1), changes)
 
     def sweep(key: Array, carry: tuple) -> tuple:
-        margins = own[:, None] - thresholds(key, (n, chains), left.dtype)
+        # A spin comes up if its field exceeds half a logistic number. An observed one cannot move.
+        odds = jax.random.uniform(key, (n, chains), left.dtype, minval=np.finfo(left.dtype).tiny)
+        margins = own[:, None] - jnp.log(odds / (1 - odds)) / 2
         margins = (
             margins if step.held is None else jnp.where(step.held.T, states.T * jnp.inf, margins)
         )
@@ -158,12 +160,6 @@ def drawn_state(fields: Float[Array, "k ..."], marks: Float[Array, "..."]) -> In
     weights = jnp.exp(fields - max_rows(fields))
     reached = (jnp.cumsum(weights, axis=0) - weights <= marks * sum_rows(weights)) & (weights > 0)
     return max_rows(reached * lax.broadcasted_iota("int32", reached.shape, 0))
-
-
-def thresholds(key: Key[Array, ""], shape: tuple[int, ...], dtype: np.dtype) -> Array:
-    """A spin comes up if its field exceeds half a logistic number."""
-    odds = jax.random.uniform(key, shape, dtype, minval=np.finfo(dtype).tiny)
-    return jnp.log(odds / (1 - odds)) / 2
 
 
 _product = partial(einsum, "ij,jk->ik")

@@ -28,13 +28,14 @@ class Blocking(NamedTuple):
     def of(cls, colours: Int[np.ndarray, " n"], owners: Int[np.ndarray, " ends"]) -> Self:
         degrees, sizes = np.bincount(owners, minlength=len(colours)), np.bincount(colours)
         order, (colour, rank) = np.lexsort((-degrees, colours)), ragged(sizes)
+        largest = int(sizes.max())  # which a width should divide
 
         def tiles(width: int, depth: int) -> Int[np.ndarray, " blocks"]:
             return np.maximum(1, -(-degrees[order[rank % width == 0]] // depth))
 
         _, width, depth = min(
             (tiles(width, depth).sum() * (width * (depth + 4) + SWEEP_TILE_COST), width, depth)
-            for width in WIDTHS
+            for width in {-(-largest // -(-largest // most)) for most in WIDTHS}
             for depth in DEPTHS
         )
         padded, counts = sizes + -sizes % width, tiles(width, depth)

@@ -23,7 +23,7 @@ PILOT = np.geomspace(0.3, 1e5, STAGES - QUENCHES)  # β, in units of one variabl
 COLDEST, PILOT_SWEEPS, QUENCH_SWEEPS = 1e8, 2, 4
 RISEN = 0.75  # the share of the pilot's rise from which the real run starts
 PENALTY = 2.0  # for a zero, in the same units
-CULLED = 1 / 4  # of the chains, at each stage of the real run
+CULLED = 3 / 16  # of the chains, at each stage of the real run
 
 
 class Best(NamedTuple):

@@ -20,7 +20,7 @@ from mfjax.solve.solvers import Solver
 from mfjax.variables.spins import Spins
 
 CHAINS, SWEEPS, FEWEST_SWEEPS = 16, 800, 100
-MAX_UPDATES = 2**29  # messages × sweeps, past which the default takes fewer
+MIN_UPDATES, MAX_UPDATES = 10**7, 2**29  # messages × sweeps, that the default keeps between
 MAX_DUAL_ENTRIES = 2**30  # past which there is no bound
 
 
@@ -28,7 +28,7 @@ def default_search(outline: Outline) -> Gibbs:
     # Dense couplings go through matrix products, which are far quicker than their count.
     messages = min(outline.couplings.message_count, 100 * outline.size) + outline.size
     if isinstance(outline.variables, Spins):
-        sweeps = min(SWEEPS, MAX_UPDATES // messages)
+        sweeps = min(4 * SWEEPS, max(SWEEPS, MIN_UPDATES // messages), MAX_UPDATES // messages)
     else:  # tables are slower, and their constraints make a rougher landscape
         sweeps = min(4 * SWEEPS, MAX_UPDATES // (8 * messages))
     return Gibbs(0, CHAINS, max(FEWEST_SWEEPS, sweeps))
