@@ -35,7 +35,8 @@ BLOCK_ENTRIES = 2**18  # that are enumerated at once
 
 # These also choose the default method. Work is counted in enumerated states, of about 2 ns.
 
-# choice. What a batch may cost: a second or two for finer answers, and ten against wrong ones.
+# choice. What a batch may cost: a second for finer answers, ten against wrong ones, and thirty
+# for exact ones.
 SHORT_BUDGET, LONG_BUDGET, EXACT_BUDGET = 2**29, 2**32, 2**34
 SPIN_WORK, MESSAGE_WORK = 150, 30  # of a solve by TAP and by belief propagation
 INVERSE_WORK = 1000, 3  # of a solve by adaptive TAP, for each of N² and N³

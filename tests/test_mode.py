@@ -137,3 +137,12 @@ def test_zeros_that_no_single_move_can_cross_are_searched_apart():
     model = mf.FactorGraph([5] * 300, [(edges, np.where(same, 0, -np.inf))])
     state = np.asarray(mf.mode(model, SHORT).state, int)
     assert same[np.arange(299), state[:-1], state[1:]].all()
+
+
+@pytest.mark.parametrize("method", [None, SHORT], ids=repr)
+def test_models_with_no_couplings(method):
+    alone = mf.SparseIsing(np.resize([1.0, -2.0], 20), np.zeros((0, 2), int), np.zeros(0))
+    assert mf.mode(alone, method).log_weight == 30
+    tables = mf.FactorGraph([1, 3, 2], [((1,), [0, 2, 1]), ((0, 2), [[4, 3]]), ((), 1.0)])
+    best = mf.mode(tables, method)
+    assert_allclose([*best.state, best.log_weight, best.bound], [0, 1, 0, 7, 7], atol=1e-6)

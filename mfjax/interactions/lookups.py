@@ -1,5 +1,6 @@
 """Tables at definite states, where a factor is one lookup, however many shapes there are."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property, lru_cache, reduce
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from mfjax.arrays import finite_part, fusion_barrier, take
 from mfjax.interactions import sweeps
 from mfjax.interactions.base import Scores
 from mfjax.interactions.system import System
-from mfjax.structure.base import ragged
+from mfjax.structure.base import extended, ragged
 from mfjax.structure.blocking import Blocking
 from mfjax.structure.tensors import TensorNetwork
 from mfjax.structure.wiring import Wiring
@@ -84,7 +85,7 @@ class Lookups:
         Also return each row's first entry in the buffer, its stride, and its last state.
         """
         (start, variables, strides), counts = self.factors, self.wiring.indices[0]
-        factor, axis = (np.append(part, gap) for part, gap in zip(self.ends, (-1, 0)))
+        factor, axis = (extended(part, gap) for part, gap in zip(self.ends, (-1, 0)))
         own, others = (
             (axis, factor),
             ((axis + np.arange(1, len(strides))[:, None]) % len(strides), factor),
@@ -105,3 +106,14 @@ class Lookups:
 
 
 lookups_of = lru_cache(8)(Lookups)
+
+
+def suits_lookups(wiring: Wiring) -> bool:
+    """Lookups pad every variable to the most states, which a few large ones can make too costly."""
+    most, ends, entries, rows = int(wiring.indices[0].max()), 0, 0, 0
+    for shape, scopes, *_ in wiring.links:
+        size = len(scopes) * math.prod(shape)
+        ends, entries = ends + scopes.size, entries + size * len(shape)
+        rows += sum(size // states for states in shape)
+    by_colour = 2 * (wiring.graph.colours.max() + 1) * entries
+    return 0 < most * ends <= by_colour and most * rows <= 8 * entries

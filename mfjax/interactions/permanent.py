@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from mfjax.arrays import finite_part, max_rows, safe_log, sum_rows, take
 from mfjax.solve.blocks import ExactAnswer
 from mfjax.solve.choice import Choice, Chooser
+from mfjax.structure.base import extended
 
 Edges = Float[Array, "rows columns"]
 
@@ -56,7 +57,7 @@ def _drawn(logs: Edges, row_slack: Array, column_slack: Array, chooser: Chooser)
     """Draw the columns that are taken, and go back up the rows, each of which frees its own."""
     weights = _Scaled((logs > -jnp.inf).astype(logs.dtype), logs)
     log_z, before, last = _summed(weights, row_slack, column_slack)
-    bits = np.append(2 ** np.arange(len(column_slack)), 0).astype(np.int32)
+    bits = extended(2 ** np.arange(len(column_slack)), 0).astype(np.int32)
 
     def draw(taken: Array, row: tuple) -> tuple[Array, Array]:
         number, sums, options = row

@@ -23,7 +23,7 @@ from mfjax.arrays import (
     take,
 )
 from mfjax.interactions.base import EdgeProbs, Interaction, Scopes, Scores
-from mfjax.interactions.lookups import lookups_of
+from mfjax.interactions.lookups import lookups_of, suits_lookups
 from mfjax.interactions.marginals import Joints
 from mfjax.interactions.messages import MessageRule, Semiring
 from mfjax.interactions.sweeps import Step
@@ -98,9 +98,7 @@ class Tables(Tabular):
         return TableRule(self, system.variables, edge_probs)  # type: ignore[arg-type]
 
     def sweep(self, system: System, states: States, step: Step) -> States:
-        lookups = sum(group.scopes.size for group in self.wiring.links)
-        padded = lookups * int(self.variables.state_counts.max())
-        if padded > 4 * (self.colours.max() + 1) * self.table_entries:  # by a few with many states
+        if not suits_lookups(self.wiring):
             return super().sweep(system, states, step)
         return lookups_of(self.wiring).sweep(self.buffer(system.h), system, states, step)
 

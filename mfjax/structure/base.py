@@ -127,6 +127,11 @@ def number_subsets(groups: Sequence[np.ndarray], size: int) -> tuple[np.ndarray,
     return np.where(level < 2, 0, numbers).astype(np.int32), count
 
 
+def extended(values: np.ndarray, last: float) -> np.ndarray:
+    """Add one entry to the last axis, for the index -1 or the one past the end to stand for."""
+    return np.concatenate([values, np.full((*values.shape[:-1], 1), last, values.dtype)], axis=-1)
+
+
 def ragged(lengths: Int[np.ndarray, " runs"]) -> tuple[np.ndarray, np.ndarray]:
     """For runs of these lengths, end to end: the run of each item, and its place in it."""
     run = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)

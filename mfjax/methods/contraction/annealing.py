@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, UInt64
 
 from mfjax.methods.contraction.tree import Tree
+from mfjax.structure.base import extended
 
 WARMEST, COLDEST = 0.9, 5.0  # β, on the base-2 logarithm of the two joins' cost
 SHIFTS = 4096
@@ -45,7 +46,7 @@ def annealed(tree: Tree, rounds: int, entry_cost: float) -> Tree:
         is_upper, side, inner = (coins[shift : shift + count] for shift in shifts)
         side = side ^ (children[parents, side] >= count)
         lower = children[parents, side]
-        (upper,) = np.nonzero(is_upper > np.append(is_upper, 1).take(lower, mode="clip"))
+        (upper,) = np.nonzero(is_upper > extended(is_upper, 1).take(lower, mode="clip"))
         lower, side, inner = lower[upper], side[upper], inner[upper]
         sinks, rises = children[upper, 1 - side], children[lower, inner]
         below, above = of(sinks) | of(children[lower, 1 - inner]), of(rises)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 import numpy as np
 from jaxtyping import Float, Int
 
+from mfjax.structure.base import extended
 from mfjax.structure.tensors import TensorNetwork
 from mfjax.tuning import LEVEL_TERMS, ORDERING_WORK, TERM_WORK
 
@@ -106,7 +107,7 @@ def _in_rounds(
             break
         rank = np.where(cheap, sizes + rng.random(len(sizes)) / 2, np.inf)
         # The last index stands for the neighbours of variables that have none.
-        around = np.minimum.reduceat(np.append(rank[adjacency.indices], np.inf), adjacency.indptr)
+        around = np.minimum.reduceat(extended(rank[adjacency.indices], np.inf), adjacency.indptr)
         chosen = cheap & ((degrees < 0) | (rank == around[:-1]))
         kept = np.flatnonzero(~chosen)
         links = adjacency[np.flatnonzero(chosen)][:, kept]

@@ -13,6 +13,7 @@ from jaxtyping import Bool, Int
 from mfjax.errors import TooLargeError
 from mfjax.methods.contraction.steps import (
     FIRST_STEP,
+    LEFT,
     PACKED,
     Join,
     Patterns,
@@ -21,7 +22,7 @@ from mfjax.methods.contraction.steps import (
     split,
 )
 from mfjax.methods.contraction.tree import Tree
-from mfjax.structure.base import ragged
+from mfjax.structure.base import extended, ragged
 from mfjax.tuning import ROW_COST, TILE_COST
 
 WIDEST, LARGEST_TILE, DEEPEST = 512, 2**14, 32
@@ -45,57 +46,50 @@ class Schedule:
         self.tree, self.nothing, nodes = tree, tree.leaves - 1, tree.leaves + np.flatnonzero(small)
         kind, axes = _kinds(tree, nodes)
         counts = np.bincount(tree.network.counts[tree.summed.variable])
-        depths = {2} | {
-            k for k in np.argsort(counts)[-2:].tolist() if 2 < k <= DEEPEST and counts[k]
-        }
-        drafts = (_Draft(tree, nodes, kind, [Join(own, d) for own in axes]) for d in sorted(depths))
+        common = {k for k in np.argsort(counts)[-2:].tolist() if counts[k] and 2 < k <= DEEPEST}
+        options = ([Join(own, depth) for own in axes] for depth in sorted({2, *common}))
+        drafts = (_Draft(tree, nodes, kind, joins) for joins in options)
         draft = min(drafts, key=lambda draft: draft.entries * (draft.depth + 1))
-        self.depth, self.width, self._level, tile = (
-            draft.depth,
-            draft.width,
-            draft.level,
-            draft.tile,
-        )
-        steps, join, local, step = draft.steps, draft.join, draft.local, draft.step
+        self.depth, self.width, self._level = draft.depth, draft.width, draft.level
+        self.number = np.arange(len(tree.parent))  # of each node's table
+        self.number[nodes] = self.nothing + np.cumsum(np.bincount(draft.join))
+        self.tables = tree.leaves + len(draft.step)
+        self._place_rows(draft, self._sources(draft, tree.children[small]))
 
-        self.number = np.arange(len(tree.parent))
-        self.number[nodes] = self.nothing + np.cumsum(np.bincount(join))
-        self.tables, made = tree.leaves + len(step), tree.leaves + np.arange(len(step))
-        operands = np.array([s.operands for _, s in steps]).T[:, step]
-        side = np.clip(operands - 1, 0, 1)
-        sources = np.select(
-            [operands >= FIRST_STEP, operands > 0],
-            [made - local + operands - FIRST_STEP, self.number[tree.children[small][join, side]]],
-            self.nothing,
-        )
+    def _sources(self, draft: "_Draft", children: np.ndarray) -> Int[np.ndarray, "2 steps"]:
+        """Return the tables that each step reads."""
+        operands = np.array([step.operands for _, step in draft.steps]).T[:, draft.step]
+        first = np.arange(self.tree.leaves, self.tables) - draft.local
+        child = self.number[children[draft.join, np.clip(operands - LEFT, 0, 1)]]
+        choices = first + operands - FIRST_STEP, child
+        return np.select([operands >= FIRST_STEP, operands >= LEFT], choices, self.nothing)
 
+    def _place_rows(self, draft: "_Draft", sources: Int[np.ndarray, "2 steps"]) -> None:
+        network, step, tile = self.tree.network, draft.step, draft.tile
         patterns: Patterns = {(): 0}
-        parts = [join.rows(step, self.width, patterns) for join, step in steps]
+        parts = [join.rows(step, self.width, patterns) for join, step in draft.steps]
         self.patterns = np.zeros((len(patterns), self.width), np.int32)
         for row, columns in zip(self.patterns, map(offsets, patterns)):
             row[: len(columns)] = columns
         lengths = np.array([part.shape[1] for part in parts])
-        first, total = _tiled(self._level, lengths[step], tile)
-        self.first_row = -(-len(tree.network.owner) // self.width)
+        first, total = _tiled(draft.level, lengths[step], tile)
+        self.first_row = -(-len(network.owner) // self.width)
         if (self.first_row + total) * self.width >= 2**31:
             raise TooLargeError("Exact would hold over 2^31 numbers at once. Use Bethe() or TAP().")
-        self.starts = np.append(tree.network.starts, (self.first_row + first) * self.width)
+        self.starts = np.append(network.starts, (self.first_row + first) * self.width)
 
+        # Index -1 is an idle row's.
         owner, row = ragged(lengths[step])
         place, row = first[owner] + row, (np.cumsum(lengths) - lengths)[step][owner] + row
         origin, target = np.full(total, -1), np.full(total, -1)
         origin[place], target[place] = row, owner
-        sources = np.append(sources, [[self.nothing]] * 2, axis=1).astype(np.int32)[:, target]
-        columns = np.concatenate([*parts, np.zeros((7, 1), np.int32)], axis=1)[:, origin]
-        columns[:2] += self.starts[sources]
-        fields = (
-            *np.split(columns[:6], 3),
-            columns[6],
-            sources,
-            np.append(made, self.nothing)[target],
-        )
+        tables = np.vstack([sources, np.arange(self.tree.leaves, self.tables)], dtype=np.int32)
+        tables = extended(tables, self.nothing)[:, target]
+        columns = extended(np.concatenate(parts, axis=1), 0)[:, origin]
+        columns[:2] += self.starts[tables[:2]]
+        fields = *np.split(columns[:6], 3), columns[6], tables[:2], tables[2]
         self.rows = Rows._make(
-            np.moveaxis(f.reshape(*f.shape[:-1], -1, tile), -2, 0).astype(np.int32) for f in fields
+            np.moveaxis(f.reshape(*f.shape[:-1], -1, tile), -2, 0) for f in fields
         )
 
     def steps(self) -> Int[np.ndarray, "tiles steps"]:
@@ -122,11 +116,8 @@ class Schedule:
 
 def _kinds(tree: Tree, nodes: Int[np.ndarray, " joins"]) -> tuple[np.ndarray, list[list]]:
     """Number the joins alike if they differ only in names, and describe the axes of each kind."""
-    network, n, is_used = (
-        tree.network,
-        len(tree.network.counts),
-        np.zeros(len(tree.parent) + 1, bool),
-    )
+    network, n = tree.network, len(tree.network.counts)
+    is_used = np.zeros(len(tree.parent) + 1, bool)
     is_used[nodes] = True
 
     def keys(node: np.ndarray, variable: np.ndarray) -> Int[np.ndarray, " axes"]:
@@ -146,7 +137,7 @@ def _kinds(tree: Tree, nodes: Int[np.ndarray, " joins"]) -> tuple[np.ndarray, li
         used = np.flatnonzero(is_used[parent])[order]
         columns[2 + side[used], np.searchsorted(axes, wanted[order])] = stride[used]
 
-    ends = np.searchsorted(axes, np.append(nodes, len(tree.parent)) * n)
+    ends = np.searchsorted(axes, extended(nodes, len(tree.parent)) * n)
     digest = np.zeros(len(axes), np.uint64)
     for column in ragged(np.diff(ends))[1], *columns, 0:  # splitmix64's mixer
         digest = (digest + np.uint64(column) + 0x9E3779B97F4A7C15) * 0xBF58476D1CE4E5B9

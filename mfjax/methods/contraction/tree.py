@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from mfjax.methods.contraction.ordering import Ordering
-from mfjax.structure.base import ragged
+from mfjax.structure.base import extended, ragged
 from mfjax.structure.tensors import TensorNetwork
 
 
@@ -111,7 +111,7 @@ class Tree:
         )
 
     def with_ancestors(self, marks: Bool[np.ndarray, " nodes"]) -> Bool[np.ndarray, " nodes"]:
-        marks, above = np.append(marks, False), np.append(self.parent, -1)
+        marks, above = extended(marks, False), extended(self.parent, -1)
         while (above >= 0).any():  # each round reaches twice as far
             marks[above[marks]] = True
             above = above[above]
@@ -119,7 +119,7 @@ class Tree:
 
     def along_paths(self, values: Int[np.ndarray, " nodes"]) -> Int[np.ndarray, " nodes"]:
         """Add up the values of each node and its ancestors."""
-        totals, above = np.append(values, 0), np.append(self.parent, -1)
+        totals, above = extended(values, 0), extended(self.parent, -1)
         while (above >= 0).any():
             totals, above = totals + totals[above], above[above]
         return totals[:-1]
