@@ -14,6 +14,7 @@ from mfjax.interactions.base import EdgeProbs, Interaction, Scopes
 from mfjax.interactions.marginals import Deferred, Joints, joint_marginals
 from mfjax.interactions.messages import SUM_PRODUCT, MessageRule, Semiring
 from mfjax.interactions.system import System
+from mfjax.solve.loop import anywhere
 from mfjax.structure.base import check_scopes, number_subsets
 from mfjax.structure.hypergraph import Hypergraph, assign_slots, sum_by_vertex
 from mfjax.tuning import LANES
@@ -148,11 +149,11 @@ class ParityRule(MessageRule):
 
     def log_z(self, messages: Vector, field: Vector) -> Scalar:
         """Z_term = cosh w Π 2cosh(cavity) (1 + tanh u tanh cavity), at any spin's message u."""
-        fields = take(self.spins.where_free(field), self.graph.owner)
-        changes = log_2cosh(fields - messages) - log_2cosh(fields)
-        total = jnp.sum(self._to_free(changes))
+        free, owner = self.spins.where_free(field), self.graph.owner
+        cavities, own = fusion_barrier(take(free, owner) - messages), take(log_2cosh(free), owner)
+        total = jnp.sum(self._to_free(fusion_barrier(log_2cosh(cavities)) - own))
         for w, cavities in zip(self.weights, self._cavities(messages, field)):
-            odds = 2 * jnp.stack([_boxplus(w, cavities, SUM_PRODUCT)[0], cavities[0]])
+            odds = 2 * jnp.stack([_boxplus(w, cavities, SUM_PRODUCT, 1)[0], cavities[0]])
             agreement = jnp.logaddexp(*(jax.nn.log_sigmoid(s * odds).sum(axis=0) for s in (1, -1)))
             total += jnp.sum(log_2cosh(w) + agreement)
         return total
@@ -186,37 +187,49 @@ class ParityRule(MessageRule):
         ]
 
 
-def _boxplus(w: Float[Array, " t"], cavities: Edges, semiring: Semiring) -> Edges:
-    """Combine `w` with all the cavities but each one.
+def _boxplus(w: Float[Array, " t"], cavities: Edges, semiring: Semiring, rows: int = 0) -> Edges:
+    """Combine `w` with all the cavities but each one, or but each of the first `rows`.
 
     Each is written as the odds e = exp(-2|field|) against its sign, which keep their digits where
     tanh would round to 1. Two of them combine to (e + f) / (1 + e f).
     """
-    # Strong fields are moved down before the odds underflow, which only moves the answer down.
-    room = -0.55 * np.log(jnp.finfo(w.dtype).eps).item()
-    weakest = second = jnp.abs(lax.stop_gradient(w))
-    parity = _sign(w)
-    for row in lax.stop_gradient(cavities):
-        second = jnp.minimum(second, jnp.maximum(weakest, jnp.abs(row)))
-        weakest, parity = jnp.minimum(weakest, jnp.abs(row)), parity * _sign(row)
-    weakest, second, parity = map(fusion_barrier, (weakest, second, parity))
-    top = jnp.minimum(second, 2 * room)
-
-    def odds_of(field: Array) -> Array:
-        size = _sign(field) * field
-        moved = jnp.maximum(size - second + top, jnp.minimum(size, room))
-        return fusion_barrier(jnp.exp(-2 * jnp.where(second > top, moved, size)))
+    wanted, sizes = slice(rows or None), (_sign(w) * w, _sign(cavities) * cavities)
+    parity = fusion_barrier(math.prod(map(_sign, cavities), start=_sign(w)))
+    is_strong = anywhere(jnp.any(sizes[0] > -0.3 * np.log(jnp.finfo(w.dtype).tiny).item()))
+    first, odds, shift = lax.cond(
+        is_strong, _shifted_odds, lambda *own: (*map(_odds, own), jnp.zeros_like(own[1])), *sizes
+    )
 
     def combined(e: Array, f: Array) -> Array:
         return semiring.add(e, f) / semiring.add(1, e * f)  # type: ignore[arg-type]
 
-    odds, before, after = list(odds_of(cavities)), [odds_of(w)], [0 * top]
-    for first, last in zip(odds[:-1], odds[:0:-1]):
-        before, after = [*before, combined(before[-1], first)], [combined(after[0], last), *after]
-    others = fusion_barrier(jnp.stack(list(map(combined, before, after))))
-    is_weakest = jnp.abs(lax.stop_gradient(cavities)) == weakest
-    shift = jnp.where(is_weakest, second - top, jnp.clip(weakest - room, 0, second - top))
-    return fusion_barrier((shift - jnp.log(others) / 2) * _sign(cavities) * parity)
+    before, after = [first], [0 * first]
+    for earlier, later in zip(odds[:-1], odds[:0:-1]):
+        before.append(combined(before[-1], earlier))
+        after.insert(0, combined(after[0], later))
+    others = fusion_barrier(jnp.stack(list(map(combined, before[wanted], after))))
+    return fusion_barrier((shift[wanted] - jnp.log(others) / 2) * _sign(cavities[wanted]) * parity)
+
+
+def _shifted_odds(w: Float[Array, " t"], sizes: Edges) -> tuple[Float[Array, " t"], Edges, Edges]:
+    """Move strong fields down before their odds underflow, which only moves each answer down."""
+    room = -0.55 * np.log(jnp.finfo(w.dtype).eps).item()
+    weakest = second = lax.stop_gradient(w)
+    for row in (frozen := lax.stop_gradient(sizes)):
+        second, weakest = jnp.minimum(second, jnp.maximum(weakest, row)), jnp.minimum(weakest, row)
+    weakest, second = map(fusion_barrier, (weakest, second))
+    top = jnp.minimum(second, 2 * room)
+
+    def odds_of(size: Array) -> Array:
+        moved = jnp.maximum(size - second + top, jnp.minimum(size, room))
+        return _odds(jnp.where(second > top, moved, size))
+
+    shift = jnp.where(frozen == weakest, second - top, jnp.clip(weakest - room, 0, second - top))
+    return odds_of(w), odds_of(sizes), shift
+
+
+def _odds(size: Array) -> Array:
+    return jnp.exp(-2 * size)
 
 
 def _sign(field: Array) -> Array:
