@@ -28,6 +28,7 @@ from .methods.base import Method as Method
 from .methods.base import Result as Result
 from .methods.bethe import Bethe as Bethe
 from .methods.bethe import TreeReweighted as TreeReweighted
+from .methods.edge_deletion import EdgeDeletion as EdgeDeletion
 from .methods.exact.method import Exact as Exact
 from .methods.gibbs.method import Gibbs as Gibbs
 from .methods.mean_field import MeanField as MeanField

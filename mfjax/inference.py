@@ -1,6 +1,5 @@
 """Inference: means, marginals, ln Z, and the free energy that they come from."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -62,9 +61,7 @@ def infer(
 
 
 def solve_batch(method: Method, solver: Solver, request: Request) -> Result:
-    return Result(
-        **vars(run(_Inference(method, solver), request)) | {"method": method.without_tracers()}
-    )
+    return run(_Inference(method, solver), request).replace(method=method.without_tracers())
 
 
 class _Inference(Query):
@@ -77,9 +74,9 @@ class _Inference(Query):
             "mean": mean,
             "marginals": result.marginals,
             "factor_marginals": result.factor_marginals,
+            "entropy": result.entropy,
         }
-        return dataclasses.replace(
-            result,
+        return result.replace(
             **or_nan(jnp.isfinite(log_z), beliefs),
             log_z=log_z,
             converged=result.converged & jnp.isfinite(log_z),

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mfjax.arrays import einsum, log_2cosh, matmul
+from mfjax.arrays import einsum, inner, log_2cosh, matmul
 from mfjax.interactions.base import ExactEngine
 from mfjax.interactions.system import System
 from mfjax.solve.blocks import (
@@ -67,11 +67,13 @@ class _Layers:
 
 def _solve(system: System) -> ExactAnswer:
     layers = _Layers(system)
-    log_z, (pairs,) = sum_blocks(layers.block, layers.count)
+    log_z, _, (pairs,) = sum_blocks(layers.block, layers.count)
     pairs = pairs.reshape(*layers.w.shape, 2, 2)
     pairs = pairs if layers.small[0] == 0 else pairs.transpose(1, 0, 3, 2)
     marginals = normalised(jnp.concatenate([pairs[:, 0].sum(axis=2), pairs[0].sum(axis=1)]))
-    return ExactAnswer(log_z, marginals, pairs)
+    products = pairs[..., 0, 0] + pairs[..., 1, 1] - pairs[..., 0, 1] - pairs[..., 1, 0]
+    energy = inner(system.h, system.variables.mean_of(marginals))
+    return ExactAnswer(log_z, energy + inner(system.couplings.entries, products), marginals, pairs)
 
 
 def _choose(system: System, chooser: Chooser) -> Choice:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from mfjax.arrays import finite_part, max_rows, safe_log, sum_rows, take
+from mfjax.arrays import finite_part, inner, max_rows, safe_log, sum_rows, take
 from mfjax.solve.blocks import ExactAnswer
 from mfjax.solve.choice import Choice, Chooser
 from mfjax.structure.base import extended
@@ -29,7 +29,7 @@ def permanent(weights: Edges, tilt: Edges, row_slack: Array, column_slack: Array
 
     value, slopes = jax.value_and_grad(log_z)(factors)
     mean = (factors * slopes).ravel()
-    return ExactAnswer(value, jnp.stack([1 - mean, mean], axis=1))
+    return ExactAnswer(value, inner(mean, logs.ravel()), jnp.stack([1 - mean, mean], axis=1))
 
 
 def choose_matchings(

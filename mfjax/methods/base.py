@@ -20,6 +20,8 @@ from mfjax.solve.batch import jacobian
 from mfjax.solve.implicit import Root
 from mfjax.solve.solvers import Iteration, Solver
 
+ENTROPY_SLACK = 1e-3  # for each variable
+
 Seed = int | np.integer | Array
 
 
@@ -39,6 +41,10 @@ class Result:
         factor_marginals: From belief propagation and `Exact`, the joint probabilities on each
             factor, shaped like its table; for pairwise spins, like `w` with two more axes.
         messages: The state of belief propagation, which `init` resumes from.
+        entropy: ln Z less the mean log-weight, both by this method.
+        error: From `Gibbs` and the default, its own measure of the mean error of the marginals.
+        log_z_error: From `Gibbs`, the standard error of `log_z`.
+        stage: If the default took several methods, each member's place in `method.stages`.
     """
 
     mean: Float[Array, "*batch n"]
@@ -50,6 +56,13 @@ class Result:
     method: "Method" = dataclasses.field(default=None, metadata={"static": True})  # type: ignore[assignment]
     factor_marginals: PyTree[Array] = None
     messages: Float[Array, "*batch messages"] | None = None
+    entropy: Float[Array, " *batch"] = None  # type: ignore[assignment]
+    error: Float[Array, " *batch"] = None  # type: ignore[assignment]
+    log_z_error: Float[Array, " *batch"] | None = None
+    stage: Int[Array, " *batch"] | None = None
+
+    def replace(self, **changes: Any) -> Self:
+        return type(self)(**vars(self) | changes)
 
     @classmethod
     def at(cls, root: Root, mean: Array, marginals: Array, **more: Any) -> Self:
@@ -59,6 +72,11 @@ class Result:
     def contradiction(self) -> Bool[Array, " *batch"]:
         """Whether it is proven that no state is possible, so that Z = 0."""
         return (self.log_z == -jnp.inf) & (self.residual == 0)
+
+    @property
+    def in_range(self) -> Bool[Array, " *batch"]:
+        """False where the entropy is negative, so that no distribution is like the solution."""
+        return ~(self.entropy < -ENTROPY_SLACK * self.marginals.shape[-2])
 
     def __repr__(self) -> str:
         if is_traced(self) or not isinstance(self.log_z, jax.Array | np.ndarray | np.generic):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -126,8 +127,14 @@ class Bethe(Method):
         mean = outline.variables.expected_value(marginals)
         if network.variables.coding == outline.variables.coding:
             mean = network.variables.expectation(field)  # which keeps the digits of a small one
+        entropy = root.log_z - equation.without_nan().energy(root.state)
         return Result.at(
-            root, mean, marginals, factor_marginals=joints, messages=root.state.ravel()
+            root,
+            mean,
+            marginals,
+            factor_marginals=joints,
+            messages=root.state.ravel(),
+            entropy=entropy,
         )
 
 
@@ -198,3 +205,8 @@ class BetheEquation(MethodEquation):
 
     def log_z(self, state: Vector) -> Scalar:
         return self.network().log_z(state)
+
+    @jax.checkpoint
+    def energy(self, state: Vector) -> Scalar:
+        """Return the mean log-weight."""
+        return self.problem.in_beta(lambda warm: self.replace(problem=warm).log_z(state))[1]

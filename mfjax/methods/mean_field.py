@@ -39,6 +39,11 @@ class MeanField(Method):
         """Return the field that the couplings exert."""
         return jax.grad(partial(self.interaction, system))(mean)
 
+    def entropy_change(self, problem: Problem, mean: Vector) -> Scalar:
+        """Return what the couplings add to the entropy at fixed means."""
+        value, energy = problem.in_beta(lambda warm: self.interaction(warm.system(), mean))
+        return value - energy
+
     def hinted_interaction(
         self, system: System, mean: Vector, hint: Vector | None
     ) -> tuple[Scalar, Vector | None]:
@@ -89,7 +94,15 @@ class MeanField(Method):
     def solve(self, problem: Problem, init: Start | None, solver: Solver) -> Result:
         root, problem = self.root(problem, init, solver)
         variables = problem.system().variables
-        return Result.at(root, variables.expectation(root.state), variables.marginals(root.state))
+        field = finite_part(root.state)
+        mean, change = variables.mean(field), jax.checkpoint(type(self).entropy_change)
+        entropy = variables.entropy(field, mean) + change(self, problem.without_nan(), mean)
+        return Result.at(
+            root,
+            variables.expectation(root.state),
+            variables.marginals(root.state),
+            entropy=entropy,
+        )
 
     def covariance(
         self, problem: Problem, init: Start | None, solver: Solver

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 from numpy.typing import ArrayLike
 
-from mfjax.arrays import first_true, is_traced
+from mfjax.arrays import Scalar, first_true, is_traced
 from mfjax.interactions.matching import Matched, Matching
 from mfjax.interactions.system import System
 from mfjax.models.base import Model
@@ -62,6 +62,9 @@ class Matchings(Model):
 
     def is_meaningful(self, name: str, values: Array) -> Bool[Array, "..."]:
         return (abs(values) < np.inf) & ((values >= 0) | (name == "offset"))
+
+    def tempered(self, beta: Scalar) -> Self:
+        return self.unchecked(weights=self.weights**beta, offset=beta * self.offset)
 
     def with_learned(self, proposal: Self) -> Self:
         """A missing edge stays missing, and a step takes no other's weight down by over half."""

@@ -1,5 +1,6 @@
 """A model together with its evidence: what a method is asked to solve."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from mfjax.arrays import Flag, Vector, first_true, is_sharded, is_traced
+from mfjax.arrays import Flag, Scalar, Vector, finite_part, first_true, is_sharded, is_traced
 from mfjax.interactions.system import System
 from mfjax.models.base import Model
 from mfjax.structure.base import WithArguments
@@ -38,6 +39,12 @@ class Problem(NamedTuple):
 
     def tilted(self, tilt: Vector) -> Self:
         return self._replace(tilt=tilt if self.tilt is None else self.tilt + tilt)
+
+    def in_beta(self, function: Callable[["Problem"], Scalar]) -> tuple[Scalar, Scalar]:
+        """Return a function of the problem, and its derivative in the inverse temperature."""
+        one = jnp.ones((), self.model.dtype)
+        change = jax.tree.map(finite_part, jax.jvp(self.model.tempered, (one,), (one,))[1])
+        return jax.jvp(lambda model: function(self._replace(model=model)), (self.model,), (change,))
 
     def key(self, key: Array) -> Array:
         """Return this member's own stream of random numbers."""

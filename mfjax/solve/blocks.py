@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from mfjax.arrays import einsum, finite_part, safe_log
+from mfjax.arrays import Scalar, einsum, finite_part, safe_log
 from mfjax.solve.choice import Choice, Chooser
 
 GROUP = 128  # blocks whose sums are held at once
@@ -23,6 +23,7 @@ Sums = tuple[Float[Array, ""], list[Array]]  # a log-scale, and a tally on that 
 
 class ExactAnswer(NamedTuple):
     log_z: Float[Array, ""]
+    energy: Float[Array, ""]  # the mean log-weight
     marginals: Float[Array, "n k"]
     factor_marginals: PyTree[Array] = None
 
@@ -31,23 +32,25 @@ def spin_states(codes: Array, count: int, dtype: np.dtype) -> Float[Array, "stat
     return (2 * (codes[:, None] >> np.arange(count, dtype=np.int32) & 1) - 1).astype(dtype)
 
 
-def sum_blocks(block: Block, count: int) -> tuple[Float[Array, ""], list[Array]]:
-    """Return ln Z and the marginals, from a power of two of blocks."""
+def sum_blocks(block: Block, count: int) -> tuple[Scalar, Scalar, list[Array]]:
+    """Return ln Z, the mean log-weight and the marginals, from a power of two of blocks."""
 
     def summed(count: int, first: Array) -> Sums:
         if count == 1:
             energy, tally = block(first)
             peak = lax.stop_gradient(energy).max()
-            return peak, tally(jnp.exp(energy - finite_part(peak)))
+            weights = jnp.exp(energy - finite_part(peak))
+            return peak, [jnp.sum(weights * finite_part(energy)), *tally(weights)]
         each = max(1, count // GROUP)
         starts = first + jnp.arange(0, count, each, dtype=jnp.int32)
         peaks, sums = lax.map(jax.checkpoint(partial(summed, each)), starts)
         scales = jnp.exp(peaks - finite_part(peaks.max()))
         return peaks.max(), [einsum("b,b...->...", scales, part) for part in sums]
 
-    peak, sums = summed(count, jnp.int32(0))
+    peak, (energy, *sums) = summed(count, jnp.int32(0))
     total = sums[0].reshape(-1, sums[0].shape[-1])[0].sum()
-    return finite_part(peak) + safe_log(total), list(map(normalised, sums))
+    energy /= jnp.where(total == 0, 1, total)
+    return finite_part(peak) + safe_log(total), energy, list(map(normalised, sums))
 
 
 def choose_in_blocks(block: Block, count: int, chooser: Chooser) -> Choice:

@@ -201,7 +201,7 @@ def _extrapolated(network: Network, old: _Extrapolated, info: StepInfo) -> _Extr
         jnp.where(fresh, finite_part(point), old.points),
         jnp.where(fresh, move, old.moves),
     )
-    jump = _anderson_jump(points - finite_part(point), moves - move, move, weights)
+    jump = anderson_jump(points - finite_part(point), moves - move, move, weights)
     point += jnp.where(residual > 10 * jnp.finfo(point.dtype).eps, jump, 0)
 
     level = jnp.where(give_up, (old.level + 1) % len(LAGS), old.level)
@@ -210,7 +210,7 @@ def _extrapolated(network: Network, old: _Extrapolated, info: StepInfo) -> _Extr
     return _Extrapolated(messages, field, points, moves, level, progress, residual, old.stuck)
 
 
-def _anderson_jump(
+def anderson_jump(
     points: Float[Array, "window size"],
     moves: Float[Array, "window size"],
     move: Vector,

@@ -45,17 +45,7 @@ class Contraction:
         self.wiring, self.plan, self.observed = wiring, plan, np.array(sorted(observed), np.int32)
 
     def solve(self, original: System) -> ExactAnswer:
-        layout, (couplings, inputs) = self.wiring.layout, _tabulated(original)
-        log_z, probs = _summed(self, inputs)
-        sizes = [1, len(layout.owner), *(table.size for table in couplings.tables)]
-        _, probs, *joints = jnp.split(probs, np.cumsum(sizes[:-1]))
-        totals = layout.per_variable(sum_rows, probs)
-        mean = probs / jnp.where(totals == 0, 1, totals)
-        joints = [
-            normalised(j.reshape(table.shape), 0) for j, table in zip(joints, couplings.tables)
-        ]
-        marginals, stacks = layout.padded(mean), couplings.stacked(joints, mean, 1)
-        return ExactAnswer(log_z, marginals, original.couplings.arranged(marginals, list(stacks)))
+        return answer_from(original, *summed(self, tabulated(original)[1]))
 
     def marginals(self, inputs: Buffer) -> tuple[Scalar, Buffer]:
         """Return ln Z, without a derivative, and the probability of each entry of the inputs."""
@@ -98,7 +88,7 @@ class Contraction:
             samples, workspace = jnp.arange(chooser.draws), 16 * (schedule.tables + widest)
             return Choice(aside + total, map_in_pieces(state, samples, workspace, DIRECTION_AXES))
 
-        inputs = _tabulated(system)[1]
+        inputs = tabulated(system)[1]
         return Choice(
             *self._over_slices(
                 inputs,
@@ -152,21 +142,35 @@ class Contraction:
         return lax.scan(lambda old, i: (tuple(merged(i, old, solved(i))), None), start, numbers)[0]
 
 
-def _tabulated(original: System) -> tuple[Tables, Buffer]:
+def answer_from(original: System, log_z: Scalar, probs: Buffer) -> ExactAnswer:
+    """Lay out the probability of each entry of the buffer as the system's marginals."""
+    couplings, inputs = tabulated(original)
+    layout, energy = couplings.wiring.layout, inner(probs, finite_part(inputs))
+    sizes = [1, len(layout.owner), *(table.size for table in couplings.tables)]
+    _, probs, *joints = jnp.split(probs, np.cumsum(sizes[:-1]))
+    totals = layout.per_variable(sum_rows, probs)
+    mean = probs / jnp.where(totals == 0, 1, totals)
+    joints = [normalised(j.reshape(table.shape), 0) for j, table in zip(joints, couplings.tables)]
+    marginals, stacks = layout.padded(mean), couplings.stacked(joints, mean, 1)
+    arranged = original.couplings.arranged(marginals, list(stacks))
+    return ExactAnswer(log_z, energy, marginals, arranged)
+
+
+def tabulated(original: System) -> tuple[Tables, Buffer]:
     system = original.tabulated()
     assert isinstance(couplings := system.couplings, Tables)
     return couplings, couplings.buffer(system.variables.where_allowed(system.h))  # type: ignore[attr-defined]
 
 
 @partial(custom_jvp, static=1)
-def _summed(contraction: Contraction, inputs: Buffer) -> tuple[Scalar, Buffer]:
+def summed(contraction: Contraction, inputs: Buffer) -> tuple[Scalar, Buffer]:
     return contraction.marginals(inputs)
 
 
-@_summed.defjvp
+@summed.defjvp
 def _summed_jvp(contraction: Contraction, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     (inputs,), (change,) = primals, tangents
-    log_z, probs = _summed(contraction, inputs)
+    log_z, probs = summed(contraction, inputs)
     # Going back through the tiles would copy the buffer for each, but a Hessian is symmetric.
     response = symmetric_derivative(lambda x: contraction.marginals(x)[1], inputs, change)
     return (log_z, probs), (inner(probs, change), response)

@@ -52,7 +52,7 @@ class Core(NamedTuple):
     adjacency: "csr_array"
 
 
-def find_ordering(network: TensorNetwork, most: float) -> Ordering | None:
+def find_ordering(network: TensorNetwork, most: float) -> Ordering:
     """Try the orders that take only passes over arrays, then greedy ones while that may pay."""
     bits, counts = network.bits, network.counts.tolist()
     whole = Core(np.arange(len(counts), dtype=np.int32), network.adjacency())
@@ -72,7 +72,7 @@ def find_ordering(network: TensorNetwork, most: float) -> Ordering | None:
         peeled, core, orders = Ordering.joined(peeled, thinned), rest, []
     if 0 < len(core.variables) <= MAX_GREEDY:
         best = _best_greedy(peeled, _as_graph(core), counts, orders, best, most)
-    return best if best.terms <= most else None
+    return best
 
 
 def _best_greedy(

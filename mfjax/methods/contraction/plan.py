@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from mfjax.methods.contraction.annealing import annealed, movable
-from mfjax.methods.contraction.ordering import find_ordering
+from mfjax.methods.contraction.ordering import Ordering, find_ordering
 from mfjax.methods.contraction.tree import Tree
 from mfjax.structure.tensors import TensorNetwork
 from mfjax.structure.wiring import Wiring
@@ -48,6 +48,13 @@ class Plan(NamedTuple):
 
 
 def find_plan(wiring: Wiring, observed: frozenset[int], maximise: bool, most: float) -> Plan | None:
+    best = whole_plan(wiring, observed, maximise, most)
+    return _sliced(best, maximise) if best and best.work <= most else best
+
+
+def whole_plan(
+    wiring: Wiring, observed: frozenset[int], maximise: bool, most: float
+) -> Plan | None:
     """Search for as long as that may pay, and while the work may still come down to `most`."""
     if (plan := _searched(wiring, observed, maximise, 0)) is None:
         return None
@@ -62,22 +69,27 @@ def find_plan(wiring: Wiring, observed: frozenset[int], maximise: bool, most: fl
         old, plan = plan, _searched(wiring, observed, maximise, stage)
         assert plan is not None
         best, gain = min(best, plan, key=lambda plan: plan.work), old.promise / plan.promise
-    return _sliced(best, maximise) if best.work <= most else best
+    return best
+
+
+@lru_cache(8)
+def first_ordering(wiring: Wiring, observed: frozenset[int]) -> tuple[TensorNetwork, Ordering]:
+    network = TensorNetwork.of(wiring).without(observed)
+    return network, find_ordering(network, HOPELESS)
 
 
 @lru_cache(16)
 def _searched(wiring: Wiring, observed: frozenset[int], maximise: bool, stage: int) -> Plan | None:
     if not stage:
-        network = TensorNetwork.of(wiring).without(observed)
-        ordering = find_ordering(network, HOPELESS)
-        return ordering and _planned(Tree.of(network, ordering), maximise)
+        network, ordering = first_ordering(wiring, observed)
+        return planned(Tree.of(network, ordering), maximise) if ordering.terms <= HOPELESS else None
     plan = _searched(wiring, observed, maximise, stage - 1)
     assert plan is not None
     tree = annealed(plan.tree, SEARCHES[stage - 1][0], ENTRY_WORK / _term_work(maximise))
-    return min(plan, _planned(tree, maximise), key=lambda plan: plan.promise)
+    return min(plan, planned(tree, maximise), key=lambda plan: plan.promise)
 
 
-def _planned(tree: Tree, maximise: bool, sliced: tuple[int, ...] = ()) -> Plan:
+def planned(tree: Tree, maximise: bool, sliced: tuple[int, ...] = ()) -> Plan:
     """Take the joins above some size for large: the size that costs least, with compilation."""
     slices = math.prod(tree.network.counts[list(sliced)].tolist())
     as_large = ENTRY_WORK * tree.entries + _term_work(maximise) * tree.terms
@@ -101,7 +113,7 @@ def _sliced(plan: Plan, maximise: bool) -> Plan:
         if shares.max() < 0.1:
             break
         network = tree.network.without([variable := int(shares.argmax())])
-        plan = _planned(Tree(network, tree.children), maximise, (*plan.sliced, variable))
+        plan = planned(Tree(network, tree.children), maximise, (*plan.sliced, variable))
     return plan
 
 

@@ -16,7 +16,9 @@ from mfjax.methods.contraction.plan import find_plan
 from mfjax.methods.exact import spins
 from mfjax.models.base import Model, Outline
 from mfjax.models.problem import Evidence, Problem
+from mfjax.solve.implicit import Root
 from mfjax.solve.solvers import Solver
+from mfjax.structure.wiring import Wiring
 from mfjax.tuning import COMPILATION_WORK, SLIGHT_WORK
 from mfjax.variables.spins import Spins
 
@@ -70,15 +72,22 @@ class Exact(Method):
 
     def solve(self, problem: Problem, init: Start | None, solver: Solver) -> Result:
         system = problem.without_nan().system()
-        log_z, marginals, joints = self.engine(problem.model.outline).solve(system)
-        log_z, residual = or_nan(~problem.has_nan(), (log_z, jnp.zeros_like(log_z)))
-        mean, converged = system.variables.expected_value(marginals), jnp.isfinite(log_z)
-        return Result(
-            mean, marginals, log_z, converged, jnp.int32(0), residual, factor_marginals=joints
+        answer = self.engine(problem.model.outline).solve(system)
+        log_z, residual = or_nan(~problem.has_nan(), (answer.log_z, jnp.zeros_like(answer.log_z)))
+        return Result.at(
+            Root(answer.marginals, log_z, jnp.isfinite(log_z), jnp.int32(0), residual),
+            system.variables.expected_value(answer.marginals),
+            answer.marginals,
+            factor_marginals=answer.factor_marginals,
+            entropy=jnp.maximum(answer.log_z - answer.energy, 0),
         )
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
+
+
+def wiring_of(outline: Outline) -> Wiring:
+    return outline.evaluate(lambda system: system.couplings.tabulated()).couplings.wiring  # type: ignore[attr-defined]
 
 
 @lru_cache(32)
@@ -94,7 +103,7 @@ def _engine(outline: Outline, observed: frozenset[int], maximise: bool, most: in
     if best.log2_work <= math.log2(SLIGHT_WORK) or couplings.table_entries > MAX_TABLES:
         return best
     try:
-        wiring = outline.evaluate(lambda system: system.couplings.tabulated()).couplings.wiring  # type: ignore[attr-defined]
+        wiring = wiring_of(outline)
     except UnsupportedError:
         return best
     plan = find_plan(wiring, observed, maximise, most)

@@ -25,10 +25,10 @@ def solve(system: System) -> ExactAnswer:
         np.arange(len(system.h))[:, None],
         *map(np.asarray, system.couplings.scopes if narrow else ()),
     )
-    log_z, (marginals, *joints) = sum_blocks(*_blocks(system, scopes))
+    log_z, energy, (marginals, *joints) = sum_blocks(*_blocks(system, scopes))
     stacks = [joint.reshape(len(s), *[2] * s.shape[1]) for joint, s in zip(joints, scopes[1:])]
     return ExactAnswer(
-        log_z, marginals, system.couplings.arranged(marginals, stacks) if narrow else None
+        log_z, energy, marginals, system.couplings.arranged(marginals, stacks) if narrow else None
     )
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from mfjax.arrays import log_sum_exp
+from mfjax.arrays import log_sum_exp, safe_log
 from mfjax.interactions.marginals import mixed
 from mfjax.methods.base import Method, Result, Start
 from mfjax.models.base import Outline
@@ -81,4 +81,5 @@ def mixture(results: Result, counted: Bool[Array, " runs"], tol: float) -> Resul
         steps=worst(jnp.max, results.steps, 0),
         residual=worst(jnp.max, results.residual, 0),
         factor_marginals=mixed(probs, results.factor_marginals),
+        entropy=mixed(probs, results.entropy - safe_log(probs)),
     )

@@ -47,6 +47,13 @@ class Plefka(MeanField):
     def interaction(self, system: System, mean: Vector) -> Scalar:
         return sum(self.terms(system, mean), jnp.zeros_like(mean, shape=()))
 
+    def entropy_change(self, problem: Problem, mean: Vector) -> Scalar:
+        """T_k grows as β^k, which saves a derivative."""
+        if not self._is_own:
+            return super().entropy_change(problem, mean)
+        terms = enumerate(self.terms(problem.system(), mean))
+        return -sum((k * term for k, term in terms if k), jnp.zeros_like(mean, shape=()))
+
     @property
     def is_multilinear(self) -> bool:
         return self._is_own and self.order == 1
