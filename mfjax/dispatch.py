@@ -1,6 +1,5 @@
 """The one way down that every public call takes: check, plan, and map over the batch."""
 
-import dataclasses
 import math
 import numbers
 from abc import abstractmethod
@@ -19,7 +18,7 @@ from mfjax.errors import UnsupportedError
 from mfjax.methods.base import Method, Result, Start
 from mfjax.methods.bethe import Bethe
 from mfjax.methods.compatibility import check_compatible, check_types, is_compatible, refusal
-from mfjax.methods.default import default_method
+from mfjax.methods.default.choice import default_method
 from mfjax.methods.plefka.method import Naive
 from mfjax.models.base import Model
 from mfjax.models.problem import Problem, as_evidence
@@ -82,16 +81,18 @@ def prepare(
     tol: float | None = None,
     max_steps: int | None = None,
     solver: Unrolled | None = None,
+    budget: float | None = None,
     solves: float = 1,
 ) -> tuple[Method, Solver, Request]:
     """Check the arguments, and choose a method that can afford `solves` of each member."""
     check_types(model, method)
     evidence = as_evidence(model, evidence)
+    if budget is not None and (method is not None or solver is not None):
+        raise ValueError("budget is for the default method. Leave it out, or name no method.")
     if method is None and solver is not None:
         method = Naive() if is_compatible(model.outline, Naive()) else Bethe()
     elif method is None:
-        members = batch_count((model.offset, evidence), (0, None if evidence is None else 1))
-        method = default_method(model.outline, evidence, solves * members)
+        method = default_method(model.outline, budget, solves)
     problem = Problem(model, evidence, getattr(model.structure, "device_arrays", dict)())
     request = Request(problem, _as_start(model, method, init))
     return method, _as_solver(model, method, tol, max_steps, solver), request
@@ -100,7 +101,7 @@ def prepare(
 def run(query: Query, request: Request) -> PyTree:
     """Answer for each member, by a method that is planned for this call."""
     model, evidence = request.problem[:2]
-    if evidence is not None and not query.method.core.ITERATES:
+    if evidence is not None:
         query = query.replace(method=query.method.specialised(model.outline, evidence))
     if (hopeful := query.hopeful(model)) and not is_traced((query, request)):
         answer = _launch(hopeful, request)
@@ -169,7 +170,7 @@ def map_batch(
 def solve_member(method: Method, problem: Problem, init: Start | None = None) -> Result:
     """Solve by the usual solver, for a ln Z without the model's constant."""
     result = method.solve(problem, init, usual_solver(problem.model, method))
-    return dataclasses.replace(result, converged=result.converged & problem.is_posed())
+    return result.replace(converged=result.converged & problem.is_posed())
 
 
 def usual_solver(model: Model, method: Method) -> Implicit:
@@ -234,7 +235,8 @@ def _as_start(model: Model, method: Method, init: Result | ArrayLike | None) -> 
                 f"init has marginals of shape {init.marginals.shape}, but this model's end in "
                 f"{expected}. Pass the result of a model with the same variables."
             )
-        start = Start(init.marginals, init.messages if type(init.method) is type(method) else None)
+        is_alike = init.method is not None and type(init.method.core) is type(method.core)
+        start = Start(init.marginals, init.messages if is_alike else None)
         return jax.tree.map(lambda leaf: leaf.astype(model.dtype), start)
     mean = as_mean(model, init, "init")
     if len(model.variables.statistic_shape) == 2:

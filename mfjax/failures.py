@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool
 
 from mfjax.errors import ConvergenceWarning
 from mfjax.methods.base import Method, Result
+from mfjax.methods.default.method import Default
 
 STOPPING = "raise max_steps", "loosen tol"  # for the calls that take them
 
@@ -23,10 +24,17 @@ def warn_of_failures(
 ) -> None:
     """Warn once. `remedies` are those for an iteration among the call's own arguments."""
     if (failed := known_failures(converged)) is None:
+        if result is not None and (outside := known_failures(result.in_range)) is not None:
+            warn(
+                f"{method} is outside its range on {outside.sum():,} of {outside.size:,} models: "
+                "its solution has negative entropy, which no distribution has, and its ln Z is "
+                "too high. Name no method, or use Gibbs()."
+            )
         return
-    message = f"{method} did not converge on {failed.sum():,} of {failed.size:,} models."
-    if result is not None and (no_state := _if_known(result.log_z == -np.inf)) is not None:
-        proven = np.asarray(_if_known(result.contradiction))
+    who = "The default" if isinstance(method, Default) else method
+    message = f"{who} did not converge on {failed.sum():,} of {failed.size:,} models."
+    if result is not None and (no_state := if_known(result.log_z == -np.inf)) is not None:
+        proven = np.asarray(if_known(result.contradiction))
         if proven.any():
             message += (
                 f" In {proven.sum():,}, the zeros and the evidence are a contradiction: no state "
@@ -43,13 +51,16 @@ def warn_of_failures(
         core = method.core
         options = [*remedies, "use float64"] * core.ITERATES + [*filter(None, [core.REMEDY])]
         message += " Check that the parameters are finite and the input is possible"
-        message += f"; then {', '.join(options)} or try another method." if options else "."
+        if isinstance(method, Default):
+            message += ". If so, no answer passed its tests: raise the budget, or name a method."
+        else:
+            message += f"; then {', '.join(options)} or try another method." if options else "."
     warn(message)
 
 
 def known_failures(sound: Bool[Array, " *batch"]) -> np.ndarray | None:
     """Mark the members that failed; None if none did, or if the call is being traced."""
-    flags = _if_known(sound)
+    flags = if_known(sound)
     return None if flags is None or flags.all() else ~flags
 
 
@@ -64,7 +75,7 @@ def warn(message: str) -> None:
     warnings.warn(message, ConvergenceWarning, stacklevel=outermost + 1)
 
 
-def _if_known(flags: Array) -> np.ndarray | None:
+def if_known(flags: Array) -> np.ndarray | None:
     """Among several processes, each speaks for its own members."""
     known = flags.to_concrete_value() if isinstance(flags, jax.core.Tracer) else flags
     if isinstance(known, jax.Array) and not known.is_fully_addressable:

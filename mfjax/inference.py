@@ -10,12 +10,15 @@ from numpy.typing import ArrayLike
 
 from mfjax.arrays import Vector, or_nan
 from mfjax.dispatch import Query, Request, as_mean, prepare, run
+from mfjax.escalation import escalated
 from mfjax.failures import STOPPING, warn_of_failures
 from mfjax.interactions.system import System
 from mfjax.methods.base import Method, Result
 from mfjax.methods.compatibility import check_compatible, check_types
+from mfjax.methods.default.choice import default_method
+from mfjax.methods.default.method import Default
 from mfjax.methods.mean_field import MeanField
-from mfjax.methods.mixtures.restarted import with_restarts
+from mfjax.methods.mixtures.restarted import Restarted, with_restarts
 from mfjax.methods.plefka.method import Plefka
 from mfjax.models.base import Model
 from mfjax.solve.solvers import Solver, Unrolled
@@ -32,13 +35,14 @@ def infer(
     restarts: int = 0,
     anneal: bool = True,
     solver: Unrolled | None = None,
+    budget: float | None = None,
 ) -> Result:
     """Estimate the means, marginals and ln Z of each model in a batch.
 
     Args:
         model: The distribution, or a batch of them.
-        method: The approximation, such as `TAP()`. By default it is exact if that is cheap, and
-            otherwise the most accurate that the size of the batch allows.
+        method: The approximation, such as `TAP()`. By default it is exact if that is cheap.
+            Otherwise each member goes on to costlier methods until an answer passes a test.
         evidence: Observed values (..., N) in the model's coding, and NaN for the rest.
         init: Where to start: an earlier result, or means.
         tol: How closely the equation must hold: 1e-5 in float32 and 1e-10 in float64 by default.
@@ -47,12 +51,16 @@ def infer(
         anneal: Whether half of the random restarts are first cooled from a high temperature.
         solver: `Unrolled(steps)`, to take that many plain steps and differentiate through them. The
             method is then `Naive()` by default.
+        budget: The most that the default may spend on a member, in CPU seconds by a fixed model of
+            the costs: about 10 by default.
 
     The result is differentiable in the model's parameters, to any order, without going back through
     the steps. If some members fail, `converged` marks them, and a plain call warns.
     """
-    method, chosen, request = prepare(model, method, evidence, init, tol, max_steps, solver)
-    if restarts != 0:
+    method, chosen, request = prepare(model, method, evidence, init, tol, max_steps, solver, budget)
+    if restarts != 0 and isinstance(method, Default):
+        method = default_method(model.outline, budget, 1, Restarted(method, restarts).count)
+    elif restarts != 0:
         method = with_restarts(method, model.outline, restarts, anneal)
     result = solve_batch(method, chosen, request)
     if solver is None:
@@ -61,7 +69,7 @@ def infer(
 
 
 def solve_batch(method: Method, solver: Solver, request: Request) -> Result:
-    return run(_Inference(method, solver), request).replace(method=method.without_tracers())
+    return escalated(_Inference(method, solver), request)
 
 
 class _Inference(Query):

@@ -14,7 +14,7 @@ from mfjax.dispatch import Query, Request, prepare, run
 from mfjax.failures import known_failures, warn
 from mfjax.methods.base import Method
 from mfjax.methods.compatibility import check_types
-from mfjax.methods.default import exact_if_affordable
+from mfjax.methods.default.choice import exact_if_affordable
 from mfjax.methods.exact.method import Exact
 from mfjax.methods.search.combined import default_search, search, search_entries
 from mfjax.models.base import Model

@@ -11,14 +11,13 @@ from mfjax import geometry
 from mfjax.inference import infer
 from mfjax.learning.data import Table
 from mfjax.learning.strays import BINARY_CODINGS
-from mfjax.methods.base import Method, Result
+from mfjax.methods.base import Method, Result, marginal_error
 from mfjax.methods.exact.method import Exact
 from mfjax.methods.plefka.method import Plefka
 from mfjax.models.base import Model
 from mfjax.models.ising import Ising
 from mfjax.models.potts import Potts
 from mfjax.models.rbm import RBM
-from mfjax.reliability import marginal_error
 
 try:
     from matplotlib.axes import Axes

@@ -13,9 +13,11 @@ from jaxtyping import Array, Bool, Float, Int
 from numpy.typing import ArrayLike
 
 from mfjax.arrays import or_nan
-from mfjax.dispatch import Query, Request, prepare, run
+from mfjax.dispatch import Query, Request, prepare
 from mfjax.errors import TooLargeError
+from mfjax.escalation import run_as_chosen
 from mfjax.failures import STOPPING, warn_of_failures
+from mfjax.inference import solve_batch
 from mfjax.methods.base import Method, Result, no_tilt, tilted
 from mfjax.methods.compatibility import check_types
 from mfjax.models.base import Model
@@ -37,6 +39,7 @@ def covariance(
     max_steps: int | None = None,
     *,
     indices: ArrayLike | None = None,
+    budget: float | None = None,
 ) -> Float[Array, "*batch n n"]:
     """Return the covariance of the variables: the inverse Hessian of the free energy.
 
@@ -44,7 +47,7 @@ def covariance(
     picks M entries instead, and no N × N matrix is formed. Members that fail are NaN.
     The other arguments are those of `infer`.
     """
-    return _correlations(model, method, 2, indices, evidence, init, tol, max_steps)
+    return _correlations(model, method, 2, indices, evidence, init, tol, max_steps, None, budget)
 
 
 def cumulant(
@@ -57,6 +60,7 @@ def cumulant(
     max_steps: int | None = None,
     *,
     indices: ArrayLike | None = None,
+    budget: float | None = None,
 ) -> Float[Array, "..."]:
     """Return the connected correlations of `order` variables: derivatives of ln Z in the fields.
 
@@ -70,7 +74,9 @@ def cumulant(
             f"A cumulant of order {order} takes {2 ** (order - 1) - 1} nested solves, too many to "
             f"compile. Use an order up to {MAX_CUMULANT}."
         )
-    return _correlations(model, method, order, indices, evidence, init, tol, max_steps)
+    return _correlations(
+        model, method, order, indices, evidence, init, tol, max_steps, None, budget
+    )
 
 
 def _correlations(
@@ -80,7 +86,8 @@ def _correlations(
     picks = _plan_picks(model, indices, order)
     solves = max(1, _directions(model, order, picks) / DIRECTIONS_A_SOLVE)
     method, solver, request = prepare(model, method, *arguments, solves=solves)  # type: ignore[misc]
-    values, converged = run(_Cumulant(method, solver, int(order), picks), request)
+    query = _Cumulant(method, solver, int(order), picks)
+    values, converged = run_as_chosen(query, request, partial(solve_batch, method, solver, request))
     warn_of_failures(converged, method, remedies=STOPPING)
     return values
 

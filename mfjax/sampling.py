@@ -12,13 +12,14 @@ from mfjax.dispatch import Query, Request, prepare, run
 from mfjax.failures import known_failures, warn
 from mfjax.methods.base import as_key
 from mfjax.methods.compatibility import check_types
-from mfjax.methods.default import exact_if_affordable
+from mfjax.methods.default.choice import affordable_chains, exact_if_affordable
 from mfjax.methods.exact.method import Exact
 from mfjax.methods.gibbs.chains import COMPLETION_SWEEPS, Chains
 from mfjax.methods.gibbs.method import Gibbs
+from mfjax.methods.gibbs.tempering import tempered
 from mfjax.models.base import Model
 from mfjax.models.checks import as_real
-from mfjax.models.problem import as_evidence
+from mfjax.models.problem import Problem, as_evidence
 from mfjax.solve.choice import Chooser
 from mfjax.variables.base import States
 
@@ -89,17 +90,23 @@ class _Sampling(Query):
             log_z, numbers = engine.choose(system, Chooser(key, self.count))
             rows, valid = system.variables.coded(numbers.astype(log_z.dtype)), jnp.isfinite(log_z)
         else:
-            states = self._from_chains(key, chains := Chains(system), init)
-            rows, valid = system.rows_of(states), chains.possible(states).all()
+            states, mixed = self._from_chains(key, problem, chains := Chains(system), init)
+            rows, valid = system.rows_of(states), chains.possible(states).all() & mixed
         valid &= problem.is_posed() & ~problem.has_nan()
         return or_nan(valid, rows), valid
 
-    def _from_chains(self, key: Array, chains: Chains, init: Array | None) -> States:
-        (first, second), half = jax.random.split(key), self.sweeps // 2
+    def _from_chains(
+        self, key: Array, problem: Problem, chains: Chains, init: Array | None
+    ) -> tuple[States, Flag | bool]:
         if init is None:
-            start = annealed_states(first, chains, self.count, half)
-            return chains.run(second, start, self.sweeps - half)
-        return chains.run(second, chains.completed(first, init, self.completing), self.sweeps)
+            count, visible = self._chain_count(problem.model), problem.model.visible_size
+            found = tempered(chains.system, key, count, self.sweeps, visible)
+            return found.states[: self.count], found.mixed
+        first, second = jax.random.split(key)
+        return chains.run(second, chains.completed(first, init, self.completing), self.sweeps), True
+
+    def _chain_count(self, model: Model) -> int:
+        return max(self.count, affordable_chains(model.outline, self.sweeps))
 
     def workspace(self, request: Request) -> int:
         model = request.problem.model
@@ -110,21 +117,3 @@ class _Sampling(Query):
 
     def answer_size(self, request: Request) -> int:
         return self.count * request.problem.model.size
-
-
-def annealed_states(key: Array, chains: Chains, count: int, steps: int) -> States:
-    """Annealing can give a mode the wrong share of the chains, which their weights put right."""
-    anneal_key, choice_key = jax.random.split(key)
-    states, estimates = chains.annealed(anneal_key, count, max(steps, 1))
-    weights, possible = jax.nn.softmax(estimates), estimates > -jnp.inf
-    usable = count * jnp.sum(weights**2) < 10
-    chosen = systematic_choice(choice_key, jnp.where(usable, weights, possible), count)
-    chosen = jnp.where(usable | ~possible.all(), chosen, jnp.arange(count))
-    return states[jax.random.permutation(choice_key, chosen)]
-
-
-def systematic_choice(key: Array, weights: Float[Array, " items"], count: int) -> Array:
-    """Choose indices as evenly as the weights allow: with even ones, each item is kept once."""
-    totals = jnp.cumsum(weights)
-    marks = (jnp.arange(count) + jax.random.uniform(key, dtype=totals.dtype)) / count
-    return jnp.minimum(jnp.searchsorted(totals, marks * totals[-1], side="right"), len(totals) - 1)

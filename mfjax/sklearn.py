@@ -16,7 +16,7 @@ from mfjax.learning.strays import third_value
 from mfjax.learning.training import TrainState, default_rate, train
 from mfjax.methods.base import Method
 from mfjax.methods.compatibility import method_named
-from mfjax.methods.default import exact_if_affordable
+from mfjax.methods.default.choice import exact_if_affordable
 from mfjax.methods.exact.method import Exact
 from mfjax.models.rbm import RBM
 from mfjax.sampling import sample

@@ -35,12 +35,12 @@ BLOCK_ENTRIES = 2**18  # that are enumerated at once
 
 # These also choose the default method. Work is counted in enumerated states, of about 2 ns.
 
-# choice. What a batch may cost: a second for finer answers, ten against wrong ones, and thirty
-# for exact ones.
-SHORT_BUDGET, LONG_BUDGET, EXACT_BUDGET = 2**29, 2**32, 2**34
+# choice.
+WORK_A_SECOND = 5 * 10**8
+UPDATE_WORK, GATHER_WORK = 3, 0.3  # of a sweep, for each state and for each message
 SPIN_WORK, MESSAGE_WORK = 150, 30  # of a solve by TAP and by belief propagation
 INVERSE_WORK = 1000, 3  # of a solve by adaptive TAP, for each of N² and N³
-MIN_DENSE_SIZE = 42  # spins, from which a crowded graph counts as dense
+MIN_DENSE_SIZE = 16  # spins, from which a crowded graph counts as dense
 
 # contraction.
 TERM_WORK = 12  # of one term of a small join

@@ -19,11 +19,11 @@ from mfjax.dispatch import prepare
 from mfjax.errors import TooLargeError
 from mfjax.inference import infer
 from mfjax.methods.adaptive_tap import AdaptiveTAP
-from mfjax.methods.base import Result
+from mfjax.methods.base import Result, marginal_error
 from mfjax.methods.compatibility import compatible_methods
 from mfjax.models.base import Model
 from mfjax.progress import progress_bar
-from mfjax.reliability import errors_of, marginal_error
+from mfjax.reliability import errors_of
 
 MAX_INVERTED = 500  # spins, past which adaptive TAP would hold up the table
 REPEAT_BELOW = 5  # seconds: a quicker run is repeated, to time it without its compilation

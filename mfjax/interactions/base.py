@@ -205,6 +205,12 @@ class Interaction(Module):
         """Draw each variable given the others, `step.sweeps` times."""
         return sweeps.by_colour(system, states, step)
 
+    @property
+    def sweep_work(self) -> float:
+        """Estimate what a sweep of one chain takes, in the unit of `ExactEngine`."""
+        each = len(self.variables.owner) + self.message_count + self.series_entries(1) / 16
+        return (2 + int(self.colours.max())) * each
+
     def scores(self, states: States) -> Scores:
         zeros = jax.vmap(self.zeros_met)(states) if self.may_forbid else 0
         return Scores(jax.vmap(self.energy)(states), zeros)

@@ -6,11 +6,12 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from mfjax.arrays import Scalar, Vector, einsum, matmul
-from mfjax.interactions import layers
+from mfjax.interactions import layers, sweeps
 from mfjax.interactions.base import ExactEngine, Scopes
 from mfjax.interactions.marginals import Joints
 from mfjax.interactions.pairs import Pairs
-from mfjax.variables.base import Marginals
+from mfjax.interactions.system import System
+from mfjax.variables.base import Marginals, States
 from mfjax.variables.spins import Spins
 
 Edges = Float[Array, "2 visible hidden"]
@@ -99,6 +100,27 @@ class Bipartite(Pairs):
         if len(wide) < len(narrow):
             w, wide, narrow = w.T, narrow, wide
         return 2 * einsum("a,ab,b->", narrow, einsum("ia,i,ib->ab", w, wide, w) ** 2, narrow)
+
+    @property
+    def sweep_work(self) -> float:
+        return sweeps.product_work(self.variables, 2 * self.entries.size)
+
+    def sweep(self, system: System, states: States, step: sweeps.Step) -> States:
+        w, spins = step.beta * self.entries, system.variables
+        own = spins.where_observed(jnp.inf, system.h)  # type: ignore[attr-defined]
+        own = own if step.held is None else jnp.where(step.held, states * jnp.inf, own)
+        own = jnp.split(own, [len(w)], axis=-1)
+
+        def drawn(key: Array, fields: States) -> States:
+            noise = jax.random.uniform(key, fields.shape, w.dtype, minval=-1)
+            return jnp.where(noise < jnp.tanh(fields), 1, -jnp.ones_like(fields))
+
+        def sweep(key: Array, layers: list[States]) -> list[States]:
+            first, second = jax.random.split(key)
+            visible = drawn(first, own[0] + einsum("ch,vh->cv", layers[1], w))
+            return [visible, drawn(second, own[1] + einsum("cv,vh->ch", visible, w))]
+
+        return jnp.hstack(step.repeat(sweep, jnp.split(states, [len(w)], axis=1)))
 
     def exact_engine(self, maximise: bool) -> ExactEngine:
         return layers.engine(*sorted(self.entries.shape))

@@ -111,6 +111,10 @@ class Dense(AllPairs, Pairs):
         i, j = np.triu_indices(len(self.entries), 1)
         return jnp.ones_like(self.entries).at[i, j].set(values).at[j, i].set(values)
 
+    @property
+    def sweep_work(self) -> float:
+        return sweeps.product_work(self.variables, self.entries.size)
+
     def sweep(self, system: System, states: States, step: sweeps.Step) -> States:
         return sweeps.in_turn(system, sweeps.Factored(step.beta * self.entries), states, step)
 

@@ -62,6 +62,10 @@ class DenseTables(AllPairs):
         n, _, *shape = self.pairs.shape
         return partial(matmul, strength(self.pairs.reshape(n * n, -1).T, shape).reshape(n, n))
 
+    @property
+    def sweep_work(self) -> float:
+        return sweeps.product_work(self.variables, self.matrix.size)
+
     def sweep(self, system: System, states: States, step: sweeps.Step) -> States:
         own, beta, held = system.variables.log_table(system.h), step.beta, step.held
         (n, q), chains = own.shape, len(states)

@@ -75,6 +75,10 @@ class LowRank(AllPairs):
     ) -> Float[Array, "a b"]:
         return self.operator().cross_energy(left, right)
 
+    @property
+    def sweep_work(self) -> float:
+        return sweeps.product_work(self.variables, 4 * self.patterns.size)
+
     def sweep(self, system: System, states: States, step: sweeps.Step) -> States:
         couplings = sweeps.Factored(step.beta * self.w * self.patterns.T, self.patterns)
         return sweeps.in_turn(system, couplings, states, step)

@@ -20,7 +20,7 @@ from mfjax.interactions.pairs import Pairs
 from mfjax.interactions.system import System
 from mfjax.structure.graph import Graph, Slots
 from mfjax.structure.hypergraph import sum_by_vertex
-from mfjax.tuning import MAX_FUSED_ENDS, MIN_DENSE_SIZE
+from mfjax.tuning import GATHER_WORK, MAX_FUSED_ENDS, MIN_DENSE_SIZE, UPDATE_WORK
 from mfjax.variables.base import Marginals, States
 from mfjax.variables.spins import Spins
 
@@ -98,6 +98,10 @@ class Sparse(Pairs):
     def scores(self, states: States) -> Scores:
         first, second = (take(states.T, ends) for ends in self.graph.edges.T)
         return Scores(matmul(self.w, first * second), 0)
+
+    @property
+    def sweep_work(self) -> float:
+        return UPDATE_WORK * self.graph.size + GATHER_WORK * self.message_count
 
     def sweep(self, system: System, states: States, step: sweeps.Step) -> States:
         blocking, chains = self.graph.blocking, len(states)

@@ -84,6 +84,10 @@ class Sum(Interaction):
             return None
         return Joined(rules) if len(rules) > 1 else rules[0]
 
+    @property
+    def sweep_work(self) -> float:
+        return self.parts[0].sweep_work if len(self.parts) == 1 else super().sweep_work
+
     def sweep(self, system: System, states: States, step: Step) -> States:
         sweep = self.parts[0].sweep if len(self.parts) == 1 else super().sweep
         return sweep(system, states, step)

@@ -22,8 +22,8 @@ from mfjax.arrays import (
     varying_alike,
 )
 from mfjax.structure.blocking import Blocking
-from mfjax.tuning import SWEEP_BLOCK
-from mfjax.variables.base import States
+from mfjax.tuning import PRODUCT_WORK, SWEEP_BLOCK, UPDATE_WORK
+from mfjax.variables.base import States, Variables
 
 if TYPE_CHECKING:
     from mfjax.interactions.system import System
@@ -153,6 +153,11 @@ def in_turn(system: "System", couplings: Factored, states: States, step: Step) -
 
     spins = jnp.pad(states.T, padding)
     return step.repeat(sweep, (spins, None if right is None else _product(right, spins)))[0][:n].T
+
+
+def product_work(variables: Variables, terms: int) -> float:
+    """Estimate the work of a sweep that takes its fields from matrix products."""
+    return 2 * UPDATE_WORK * len(variables.owner) + PRODUCT_WORK * terms
 
 
 def drawn_state(fields: Float[Array, "k ..."], marks: Float[Array, "..."]) -> Int[Array, "..."]:

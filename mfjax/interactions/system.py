@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Key
 
-from mfjax.arrays import Flag, Scalar, Vector, inner
-from mfjax.interactions.base import Interaction
+from mfjax.arrays import Flag, Scalar, Vector, inner, matmul
+from mfjax.interactions.base import Interaction, Scores
 from mfjax.pytree import Module
 from mfjax.variables.base import States, Values, Variables
 
@@ -48,6 +48,10 @@ class System(Module):
 
     def log_weight(self, state: Vector) -> Scalar:
         return jnp.where(self.is_possible(state), self.energy(state), -jnp.inf)
+
+    def scores(self, states: States) -> Scores:
+        energies, zeros = self.couplings.scores(states)
+        return Scores(energies + matmul(states, self.h), zeros)
 
     def fields(
         self, states: States, beta: float | Scalar = 1, penalty: float | Scalar = HARD_PENALTY

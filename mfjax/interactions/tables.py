@@ -42,6 +42,7 @@ from mfjax.structure.tables import (
     strength,
 )
 from mfjax.structure.wiring import Group, Wiring
+from mfjax.tuning import GATHER_WORK, UPDATE_WORK
 from mfjax.variables.base import States, Variables
 from mfjax.variables.categorical import Categorical, visible_change
 
@@ -96,6 +97,13 @@ class Tables(Tabular):
 
     def message_rule(self, system: System, edge_probs: EdgeProbs) -> MessageRule:
         return TableRule(self, system.variables, edge_probs)  # type: ignore[arg-type]
+
+    @property
+    def sweep_work(self) -> float:
+        if not suits_lookups(self.wiring):
+            return super().sweep_work
+        gathered = self.message_count + self.table_entries / 4
+        return UPDATE_WORK * len(self.variables.owner) + GATHER_WORK * gathered
 
     def sweep(self, system: System, states: States, step: Step) -> States:
         if not suits_lookups(self.wiring):

@@ -12,8 +12,6 @@ from jaxtyping import Array, Bool, Float
 from numpy.typing import ArrayLike
 
 from mfjax.arrays import (
-    Flag,
-    Scalar,
     first_true,
     is_traced,
     log_sum_exp,
@@ -22,10 +20,12 @@ from mfjax.arrays import (
     standard_promotion,
 )
 from mfjax.dispatch import Query, Request, prepare, run, solve_member
+from mfjax.escalation import escalated
 from mfjax.failures import warn_of_failures
 from mfjax.learning.sums import BLOCK_ROWS, Rows, map_rows
-from mfjax.methods.base import Method
+from mfjax.methods.base import Method, Result
 from mfjax.methods.compatibility import check_types
+from mfjax.methods.default.choice import BUDGET
 from mfjax.methods.exact.method import Exact
 from mfjax.methods.plefka.method import Naive
 from mfjax.models.base import Model
@@ -33,13 +33,14 @@ from mfjax.models.problem import Problem, as_evidence
 from mfjax.solve.batch import MAP_AXES, batch_count, map_in_pieces
 from mfjax.solve.loop import anywhere
 from mfjax.solve.memory import piece_bytes
+from mfjax.tuning import WORK_A_SECOND
 
 MAX_COMPLETIONS = 256  # of a row, up to which its missing values are summed over one by one
 HEAVY_BYTES = 2**20  # of workspace, from which rows gain nothing by being solved together
 
 
 def log_likelihood(
-    model: Model, data: ArrayLike, method: Method | None = None
+    model: Model, data: ArrayLike, method: Method | None = None, *, budget: float | None = None
 ) -> Float[Array, "*batch rows"]:
     """Return ln p of each row of `data` (..., rows, N), with ln Z from `method`.
 
@@ -50,11 +51,15 @@ def log_likelihood(
     rows = as_data(model, data)
     batch_count((model, rows), (model.ranks, 2))
     exact_sums = method in (None, Exact())
-    method, solver, request = prepare(model, method)
+    # An error of ln Z counts in full, so the sum is exact wherever that can be afforded.
+    is_exact = method is budget is None and Exact().fits(model.outline, WORK_A_SECOND * BUDGET)
+    method, solver, request = prepare(model, Exact() if is_exact else method, budget=budget)
     # ln Z is mapped over the model's batch axes alone, whatever those of the data.
-    total = run(_LogZ(method, solver), request)
+    total = escalated(_LogZ(method, solver), request)
     query = _ClampedLogZ(method, solver, has_gaps(model, rows), exact_sums)
-    values, converged = _normalised(run(query, request._replace(data=rows)), total)
+    values, converged = _normalised(
+        run(query, request._replace(data=rows)), (total.log_z, total.converged)
+    )
     warn_of_failures(converged, method)
     return values
 
@@ -162,9 +167,9 @@ def row_conditionals(model: Model, rows: Rows) -> Float[Array, " rows"]:
 
 
 class _LogZ(Query):
-    def answer(self, request: Request) -> tuple[Scalar, Flag]:
-        result = solve_member(self.method, request.problem)
-        return result.log_z, result.converged
+    def answer(self, request: Request) -> Result:
+        result = solve_member(self.method, request.problem, request.init)
+        return result.replace(factor_marginals=None, messages=None)
 
 
 class _OfRows(Query):

@@ -18,8 +18,8 @@ from jaxtyping import Array, Bool, Float, Int
 from mfjax.arrays import einsum, finite_part, log_sum_exp, matmul, select, softplus
 from mfjax.interactions.system import System
 from mfjax.learning.sums import Rows
+from mfjax.methods.gibbs.chains import systematic_choice
 from mfjax.models.rbm import RBM
-from mfjax.sampling import systematic_choice
 from mfjax.solve.loop import anywhere
 
 LONGEST_PAUSE = 50  # in steps

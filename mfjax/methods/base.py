@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from mfjax.arrays import Flag, Scalar, Vector, is_traced
+from mfjax.arrays import Flag, Scalar, Vector, is_traced, standard_promotion
 from mfjax.errors import UnsupportedError
 from mfjax.models.base import Model, Outline
 from mfjax.models.problem import Evidence, Problem
@@ -76,7 +76,10 @@ class Result:
     @property
     def in_range(self) -> Bool[Array, " *batch"]:
         """False where the entropy is negative, so that no distribution is like the solution."""
-        return ~(self.entropy < -ENTROPY_SLACK * self.marginals.shape[-2])
+        entropy = self.entropy
+        if not is_traced(entropy) and getattr(entropy, "is_fully_addressable", True):
+            entropy = np.asarray(entropy)  # type: ignore[assignment]  # far quicker than a dispatch
+        return ~(entropy < -ENTROPY_SLACK * self.marginals.shape[-2])
 
     def __repr__(self) -> str:
         if is_traced(self) or not isinstance(self.log_z, jax.Array | np.ndarray | np.generic):
@@ -215,3 +218,9 @@ def as_key(seed: Seed) -> Array:
     if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):  # type: ignore[union-attr]
         return seed  # type: ignore[return-value]
     return jax.random.wrap_key_data(seed) if jnp.ndim(seed) else jax.random.key(seed)  # type: ignore[arg-type]
+
+
+@standard_promotion()
+def marginal_error(marginals: Array, truth: Array, counts: np.ndarray) -> Float[Array, " *batch"]:
+    """Return the mean over the variables of the mean over their states of |p - true p|."""
+    return (abs(marginals - truth).sum(axis=-1) / counts.astype(truth.dtype)).mean(axis=-1)

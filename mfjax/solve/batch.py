@@ -182,3 +182,14 @@ def map_sparingly(
             for answer, own in zip(answers, owns)
         ),
     )
+
+
+def member_at(tree: PyTree[Array], ranks: PyTree[int], place: tuple[int, ...]) -> PyTree[Array]:
+    """Take one member out of a batch."""
+
+    def own(leaf: Array, rank: int) -> Array:
+        axes = leaf.shape[: leaf.ndim - rank]
+        index = tuple(i % length for i, length in zip(place[len(place) - len(axes) :], axes))
+        return leaf[(*index, ...)] if axes else leaf
+
+    return jax.tree.map(own, tree, ranks)

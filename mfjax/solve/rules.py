@@ -32,17 +32,24 @@ class custom_jvp:
         return _whole(partial(self.function, *arguments[: self.static]), *arguments[self.static :])
 
 
-def _whole(function: Callable, *arguments: PyTree) -> PyTree:
+def one_by_one(function: Callable) -> Callable:
+    """Have `vmap` take the members in turn, so that each can skip work by a `cond`."""
+    return partial(_whole, function, in_turn=True)
+
+
+def _whole(function: Callable, *arguments: PyTree, in_turn: bool = False) -> PyTree:
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    answers = _whole_p.bind(*jax.tree.leaves(arguments), jaxpr=jaxpr)
+    answers = _whole_p.bind(*jax.tree.leaves(arguments), jaxpr=jaxpr, in_turn=in_turn)
     return jax.tree.unflatten(jax.tree.structure(shapes), answers)
 
 
-def _evaluate(*arrays: Array, jaxpr: ClosedJaxpr) -> list[Array]:
+def _evaluate(*arrays: Array, jaxpr: ClosedJaxpr, in_turn: bool = False) -> list[Array]:
     return jaxpr_as_fun(jaxpr)(*arrays)
 
 
-def _differentiate(arrays: Sequence[Array], tangents: Sequence[Any], jaxpr: ClosedJaxpr) -> tuple:
+def _differentiate(
+    arrays: Sequence[Array], tangents: Sequence[Any], jaxpr: ClosedJaxpr, in_turn: bool
+) -> tuple:
     changes = {place: t for place, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
 
     def of_moved(moved: dict[int, Array]) -> list[Array]:
@@ -56,11 +63,21 @@ def _differentiate(arrays: Sequence[Array], tangents: Sequence[Any], jaxpr: Clos
 
 
 def _batch(
-    axis: Any, arrays: Sequence[Array], places: Sequence[int | None], jaxpr: ClosedJaxpr
+    axis: Any,
+    arrays: Sequence[Array],
+    places: Sequence[int | None],
+    jaxpr: ClosedJaxpr,
+    in_turn: bool,
 ) -> tuple:
+    bind = partial(_whole_p.bind, jaxpr=jaxpr, in_turn=in_turn)
     if all(place is None for place in places):
-        answers = _whole_p.bind(*arrays, jaxpr=jaxpr)
-        return answers, [None] * len(answers)
+        return bind(*arrays), [None] * len(jaxpr.out_avals)
+    if in_turn:
+        own = {
+            i: jax.numpy.moveaxis(arrays[i], p, 0) for i, p in enumerate(places) if p is not None
+        }
+        answers = jax.lax.map(lambda own: bind(*(own.get(*a) for a in enumerate(arrays))), own)
+        return answers, [0] * len(answers)
     mapped = jax.vmap(partial(_evaluate, jaxpr=jaxpr), tuple(places), spmd_axis_name=axis.spmd_name)
     answers = _whole(mapped, *arrays)
     return answers, [0] * len(answers)
@@ -70,7 +87,7 @@ _whole_p = Primitive("mfjax_whole")
 _whole_p.multiple_results = True
 _whole_p.def_impl(_evaluate)
 _whole_p.to_lojax = _evaluate  # type: ignore[method-assign]
-_whole_p.def_effectful_abstract_eval(lambda *_, jaxpr: (jaxpr.out_avals, jaxpr.effects))
+_whole_p.def_effectful_abstract_eval(lambda *_, jaxpr, in_turn: (jaxpr.out_avals, jaxpr.effects))
 ad.primitive_jvps[_whole_p] = _differentiate
 batching.fancy_primitive_batchers[_whole_p] = _batch
 mlir.register_lowering(_whole_p, mlir.lower_fun(_evaluate))

@@ -1,7 +1,7 @@
 """Run a batch from the host in pieces: to use every core, or because it does not fit the device."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -30,7 +30,7 @@ def run_batch(
     if is_traced(leaves) or any(map(is_sharded, leaves)):
         return function(tree)
     count = batch_count(tree, ranks)
-    threads = min(core_count() if on_cpu else 2, 1 + device_bytes() // (4 * workspace + 1))
+    threads = thread_count(workspace)
     if any(map(stays_on_host, leaves)):
         require_memory(count * answer_bytes, "The answer", "Take the batch in parts.", host=True)
         pieces = -(-(byte_count(leaves) + count * answer_bytes) // piece_bytes())
@@ -57,15 +57,14 @@ def stream(
     if not shape or min(pieces, shape[0]) <= 1:
         return jax.device_get(function(tree))
     starts, width = piece_starts(shape[0], pieces)
-    owners, settings = owns_first_axis(tree, ranks), jax.config.values
+    owners = owns_first_axis(tree, ranks)
     on_host = jax.tree.map(lambda leaf, owns: np.asarray(leaf) if owns else leaf, tree, owners)
 
     def launch(start: int) -> PyTree:
         def cut(leaf: PyTree, owns: bool) -> PyTree:
             return leaf[start : start + width] if owns else leaf
 
-        with _adopted(settings):
-            return function(jax.tree.map(cut, on_host, owners))
+        return function(jax.tree.map(cut, on_host, owners))
 
     first = launch(0)  # compiled here, once
     if is_traced(first):
@@ -78,9 +77,29 @@ def stream(
             whole[start + overlap : start + width] = np.asarray(part)[overlap:]
         advance(1 / len(starts))
 
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(finish, starts.tolist()))
+    on_threads(finish, starts.tolist(), threads)
     return joined
+
+
+def on_threads(function: Callable, items: Iterable, threads: int) -> list:
+    settings = jax.config.values
+
+    def call(item: object) -> object:
+        with _adopted(settings):
+            return function(item)
+
+    if threads == 1:
+        return list(map(function, items))
+    pool = ThreadPoolExecutor(threads)
+    try:
+        return list(pool.map(call, items))
+    finally:
+        pool.shutdown(cancel_futures=True)  # so that an interrupt does not wait for the rest
+
+
+def thread_count(workspace: int) -> int:
+    cores = core_count() if jax.default_backend() == "cpu" else 2
+    return min(cores, 1 + device_bytes() // (4 * workspace + 1))
 
 
 @contextmanager

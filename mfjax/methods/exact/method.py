@@ -49,7 +49,9 @@ class Exact(Method):
     def fits(self, outline: Outline, work: float) -> bool:
         """Say whether one member takes at most this work, without a search that cannot help."""
         most = min(MAX_WORK, 2 ** math.ceil(math.log2(max(work, 1))))
-        return _engine(outline, self.observed, self.maximise, most).log2_work <= math.log2(work)
+        return _engine(outline, self.observed, self.maximise, most).log2_work <= math.log2(
+            max(work, 1)
+        )
 
     def engine(self, outline: Outline) -> ExactEngine:
         engine = _engine(outline, self.observed, self.maximise, MAX_WORK)

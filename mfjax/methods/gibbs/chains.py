@@ -1,39 +1,25 @@
 """Many Markov chains at once."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Bool, Float, Key
+from jaxtyping import Array, Bool, Float, Int, Key
 
-from mfjax.arrays import Scalar
 from mfjax.interactions.sweeps import Held, Step
 from mfjax.interactions.system import HARD_PENALTY, System
 from mfjax.variables.base import States
 
-SOFT_PENALTY = 10.0  # for meeting a zero of a table, at the end of the annealing
 COMPLETION_SWEEPS = 10  # that draw a row's missing values
 
 Rows = Float[Array, "chains n"]
+Count = int | Int[Array, ""]
 
 
 class Chains:
     def __init__(self, system: System) -> None:
         self.system = system
 
-    def sweep(
-        self,
-        key: Key[Array, ""],
-        states: States,
-        beta: float | Scalar = 1,
-        penalty: float | Scalar = HARD_PENALTY,
-        held: Held = None,
-    ) -> States:
-        """Update every variable once that is not `held`, with the couplings scaled by `beta`."""
-        return self.system.couplings.sweep(self.system, states, Step(key, beta, penalty, held))
-
-    def run(self, key: Key[Array, ""], states: States, sweeps: int, held: Held = None) -> States:
+    def run(self, key: Key[Array, ""], states: States, sweeps: Count, held: Held = None) -> States:
+        """Update every variable that is not `held`, `sweeps` times."""
         step = Step(key, 1, HARD_PENALTY, held, sweeps)
         return self.system.couplings.sweep(self.system, states, step)
 
@@ -44,26 +30,23 @@ class Chains:
         return self.run(key, states, sweeps, ~jnp.isnan(rows)) if sweeps else states
 
     def sweep_rows(self, key: Key[Array, ""], rows: Rows) -> Rows:
-        """Like `sweep`, on states in the model's coding."""
-        return self.system.rows_of(self.sweep(key, self.system.states_of(rows)))
+        """Sweep once, on states in the model's coding."""
+        return self.system.rows_of(self.run(key, self.system.states_of(rows), 1))
 
-    def annealed(
-        self, key: Key[Array, ""], count: int, steps: int
-    ) -> tuple[States, Float[Array, " chains"]]:
-        """Turn the couplings on slowly. The mean of exp of the second result estimates Z."""
-        system, (start_key, key) = self.system, jax.random.split(key)
-        slope = jax.vmap(partial(system.softened, 1, SOFT_PENALTY))
+    def conditional_means(self, states: States) -> States:
+        """Return each variable's mean given the others, which is less noisy than its state."""
+        return jax.vmap(self.system.variables.mean)(self.system.fields(states))
 
-        def step(index: Array, carry: tuple[States, Array]) -> tuple[States, Array]:
-            states, energies = carry
-            beta = ((index + 1) / steps).astype(states.dtype)
-            moved = self.sweep(jax.random.fold_in(key, index), states, beta, beta * SOFT_PENALTY)
-            return moved, energies + slope(states)
-
-        start = system.independent(start_key, count)
-        states, energies = lax.fori_loop(0, steps, step, (start, jnp.zeros_like(start[:, 0])))
-        uncoupled = system.variables.log_normaliser(system.h)
-        return states, jnp.where(self.possible(states), uncoupled + energies / steps, -jnp.inf)
+    def log_weights(self, states: States) -> Float[Array, " chains"]:
+        energies, zeros = self.system.scores(states)
+        return jnp.where(zeros == 0, energies, -jnp.inf)
 
     def possible(self, states: States) -> Bool[Array, " chains"]:
         return jax.vmap(self.system.is_possible)(states)
+
+
+def systematic_choice(key: Array, weights: Float[Array, " items"], count: int) -> Array:
+    """Choose indices as evenly as the weights allow: with even ones, each item is kept once."""
+    totals = jnp.cumsum(weights)
+    marks = (jnp.arange(count) + jax.random.uniform(key, dtype=totals.dtype)) / count
+    return jnp.minimum(jnp.searchsorted(totals, marks * totals[-1], side="right"), len(totals) - 1)

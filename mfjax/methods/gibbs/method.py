@@ -1,32 +1,45 @@
 """Gibbs sampling as a method."""
 
+import dataclasses
 import numbers
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from mfjax.arrays import finite_part, log_sum_exp, matmul, or_nan
-from mfjax.methods.base import Method, Result, Seed, Start, as_key, as_seed, require_mean_field
+from mfjax.arrays import Flag, Scalar, Vector, matmul, or_nan
+from mfjax.interactions.system import System
+from mfjax.methods.base import (
+    Method,
+    Result,
+    Seed,
+    Start,
+    as_key,
+    as_seed,
+    marginal_error,
+    require_mean_field,
+)
 from mfjax.methods.gibbs.chains import Chains
+from mfjax.methods.gibbs.tally import Tally
+from mfjax.methods.gibbs.tempering import Tempered, stepped, tempered
 from mfjax.models.base import Outline
 from mfjax.models.problem import Problem
+from mfjax.solve.rules import custom_jvp
 from mfjax.solve.solvers import Solver
 from mfjax.variables.base import States
 
-KEPT = 50  # states of each chain
-LARGEST_DISAGREEMENT = 0.1  # the share of a variable's variance that may lie between chains
-FEWEST_EFFECTIVE = 0.02  # the share of the chains that must carry the estimate of Z
+FEWEST_SWEEPS = 50
+KEPT, KEPT_SWEEPS = 50, 4  # states of each chain that a derivative averages over, and their spacing
 
 
 class Gibbs(Method):
-    """Average over Markov chains, with ln Z by annealed importance sampling.
+    """Average over Markov chains that are annealed, resampled, and moved a domain at a time.
 
-    Each chain anneals for `sweeps` sweeps and is then sampled for as many. The result has
-    converged if the chains agree: its residual is the largest share of any variable's variance that
-    lies between chains. `tol`, `max_steps` and `init` play no part. `seed` is a whole number or a
-    JAX key, from which each member of a batch gets a stream of its own.
+    Each chain takes twice `sweeps` sweeps at most. The result has converged if the chains have
+    mixed, and its residual is its `error`. `tol` and `max_steps` play no part. `seed` is a whole
+    number or a JAX key, from which each member of a batch gets a stream of its own.
     """
 
     IS_RANDOM = True
@@ -36,12 +49,13 @@ class Gibbs(Method):
     seed: Seed = 0
     chains: int = 512
     sweeps: int = 1000
+    goal: float = dataclasses.field(default=0, init=False)  # the error at which it may stop
 
     def __post_init__(self) -> None:
         whole = all(isinstance(count, numbers.Integral) for count in (self.chains, self.sweeps))
-        if not whole or self.chains < 2 or self.sweeps < KEPT:
+        if not whole or self.chains < 2 or not FEWEST_SWEEPS <= self.sweeps < 2**28:
             raise ValueError(
-                f"{self} needs whole numbers: 2 chains or more, and {KEPT} sweeps or more."
+                f"{self} needs whole numbers: 2 chains or more, and {FEWEST_SWEEPS} sweeps or more."
             )
         vars(self).update(seed=as_seed(self.seed), chains=int(self.chains), sweeps=int(self.sweeps))
 
@@ -50,39 +64,71 @@ class Gibbs(Method):
 
     def entries(self, outline: Outline) -> int:
         own = 4 * outline.couplings.series_entries(1)
-        return self.chains * (KEPT // 4 * super().entries(outline) + own)
+        return self.chains * (KEPT // 8 * super().entries(outline) + own)
 
     def solve(self, problem: Problem, init: Start | None, solver: Solver) -> Result:
-        clean = problem.without_nan()
-        frozen, system = Chains(lax.stop_gradient(clean).system()), clean.system()
-        anneal_key, key = jax.random.split(problem.key(as_key(self.seed)))
-        states, estimates = frozen.annealed(anneal_key, self.chains, self.sweeps)
-        log_z = log_sum_exp(estimates) - jnp.log(self.chains).astype(estimates.dtype)
+        system, (key, kept_key) = (
+            problem.without_nan().system(),
+            jax.random.split(problem.key(as_key(self.seed))),
+        )
+        variables, counts = system.variables, system.variables.state_counts
 
-        def keep(states: States, key: Array) -> tuple[States, States]:
-            return (frozen.run(key, states, self.sweeps // KEPT),) * 2
+        def is_enough(tally: Tally) -> Flag:
+            """To judge the marginals of `init`, the error need only be well under theirs."""
+            judged = 0 if init is None else marginal_error(tally.marginals, init.marginals, counts)
+            return (self.goal > 0) & (
+                tally.error(counts) <= jnp.maximum(self.goal, jnp.minimum(judged / 3, 0.01))
+            )
 
-        _, kept = lax.scan(keep, states, jax.random.split(key, KEPT))
-        # Weights that are 1 here, but whose derivatives are those of the distribution.
-        energies = lax.map(jax.checkpoint(jax.vmap(system.energy)), kept).ravel()
-        weights = jnp.exp(energies - lax.stop_gradient(energies))
-        mean = matmul(weights, kept.reshape(len(weights), -1)) / weights.sum()
+        frozen, visible = lax.stop_gradient(system), problem.model.visible_size
+        found = tempered(frozen, key, self.chains, 2 * self.sweeps, visible, is_enough)
+        tally, (d_log_z, d_mean, d_energy) = found.tally, _changes(system, found, kept_key)
+        marginals = tally.marginals + jax.jvp(variables.marginals_of, (d_mean,), (d_mean,))[1]
+        log_z = jnp.where(variables.is_contradictory(), -jnp.inf, tally.log_z)
+        log_z = or_nan(~problem.has_nan(), log_z + d_log_z)
+        error = jnp.where(jnp.isfinite(log_z), tally.error(counts), jnp.inf)
+        return Result(
+            variables.expected_value(marginals),
+            marginals,
+            log_z,
+            found.mixed & jnp.isfinite(log_z),
+            found.sweeps,
+            jnp.where(variables.is_contradictory(), 0, error),
+            entropy=jnp.maximum(tally.log_z - tally.energies[0], 0) + d_log_z - d_energy,
+            error=error,
+            log_z_error=tally.log_z_error,
+        )
 
-        residual = _disagreement(kept)
-        effective = 1 / jnp.mean(jnp.exp(2 * (estimates - finite_part(log_z))))
-        converged = (residual <= LARGEST_DISAGREEMENT) & (effective >= FEWEST_EFFECTIVE)
-        log_z = or_nan(~problem.has_nan(), log_z + jnp.log(weights.mean()))
-        converged &= frozen.possible(kept[0]).all() & jnp.isfinite(log_z)
-        marginals = system.variables.marginals_of(mean)
-        residual = jnp.where(jnp.isfinite(log_z), residual, jnp.inf)
-        residual = jnp.where(system.variables.is_contradictory(), 0, residual)
-        mean, steps = system.variables.expected_value(marginals), jnp.int32(2 * self.sweeps)
-        return Result(mean, marginals, log_z, converged, steps, residual)
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.seed}, {self.chains}, {self.sweeps})"
 
 
-def _disagreement(kept: Float[Array, "kept chains state"]) -> Float[Array, ""]:
-    """Return 1 - 1/R̂² of Gelman and Rubin, for the variable on which it is largest."""
-    within = kept.var(axis=0, ddof=1).mean(axis=0)
-    total = kept.mean(axis=0).var(axis=0, ddof=1) + (1 - 1 / len(kept)) * within
-    # A state seen a handful of times says nothing either way, and moves no marginal.
-    return jnp.max((total - within) / (total + 10 / len(kept[0]) / len(kept)))
+@custom_jvp
+def _changes(system: System, found: Tempered, key: Array) -> tuple[Scalar, Vector, Scalar]:
+    """Return zeros, with the derivatives of ln Z, of the means and of the mean log-weight."""
+    zeros = jnp.zeros_like(system.h)
+    return zeros[0], zeros, zeros[0]
+
+
+@_changes.defjvp
+def _changes_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    (system, found, key), chains = primals, Chains(lax.stop_gradient(primals[0]))
+
+    def keep(states: States, key: Array) -> tuple[States, States]:
+        return (stepped(chains, found.domains, key, states, KEPT_SWEEPS),) * 2
+
+    _, kept = lax.scan(keep, lax.stop_gradient(found.states), jax.random.split(key, KEPT))
+    return _changes(*primals), jax.jvp(partial(_reweighted, kept), (system,), tangents[:1])[1]
+
+
+def _reweighted(kept: Array, system: System) -> tuple[Scalar, Vector, Scalar]:
+    """Average with weights that are 1 here, but whose derivatives are those of the distribution."""
+    energies = lax.map(jax.checkpoint(jax.vmap(system.energy)), kept).ravel()
+    weights = jnp.exp(energies - lax.stop_gradient(energies))
+    probs = weights / weights.sum()
+    energies -= lax.stop_gradient(energies.mean())
+    return (
+        jnp.log(weights.mean()),
+        matmul(probs, kept.reshape(len(probs), -1)),
+        matmul(probs, energies),
+    )

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Bool
 
 from mfjax.methods.base import Result, Start
 from mfjax.methods.mixtures.base import mixture, solve_from_each
@@ -29,10 +30,16 @@ class Phases(FromManyStarts):
         return 1 + phase_count(outline) + self.count
 
     def solve(self, problem: Problem, init: Start | None, solver: Solver) -> Result:
+        return mixture(*self.solutions(problem, init, solver), solver.tol)
+
+    def solutions(
+        self, problem: Problem, init: Start | None, solver: Solver
+    ) -> tuple[Result, Bool[Array, " runs"]]:
+        """Return the result of each run, and mark one of each distinct solution."""
         starts = self.starts(problem, init)
         results, kept = solve_from_each(self.method, problem, starts, solver)
         found = lax.stop_gradient(results.marginals)
         apart = max(DISTINCT, 10 * solver.tol)
         same = jax.vmap(lambda one: ~(jnp.abs(found - one) > apart).any(axis=(1, 2)))(found)
         repeated = jnp.tril(same & kept, -1).any(axis=1)
-        return mixture(results, kept & ~repeated, solver.tol)
+        return results, kept & ~repeated

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Key
 
-from mfjax.arrays import Scalar, Vector, matmul, select, varying_alike
+from mfjax.arrays import Scalar, Vector, select, varying_alike
 from mfjax.interactions.sweeps import Step
 from mfjax.interactions.system import HARD_PENALTY, System
 from mfjax.variables.base import States
@@ -43,7 +43,7 @@ def annealed(
     """Return the best state that is met. The `guesses` join for the last, greedy sweeps."""
     start_key, key = jax.random.split(key)
     start = system.replace(h=0 * system.h).independent(start_key, chains)
-    deviation = _energies(system, start)[0].std() / np.sqrt(system.variables.size).item()
+    deviation = system.scores(start)[0].std() / np.sqrt(system.variables.size).item()
     unit = jnp.where(deviation > 0, deviation, 1)
     pilot, quench = jnp.asarray(PILOT, unit.dtype), np.full(QUENCHES, COLDEST, unit.dtype)
 
@@ -79,7 +79,7 @@ def annealed(
 
 def quenched(system: System, guess: Vector) -> Best:
     """Change one variable at a time while that gains."""
-    unit = 1 + jnp.abs(_energies(system, guess[None])[0][0]) / system.variables.size
+    unit = 1 + jnp.abs(system.scores(guess[None])[0][0]) / system.variables.size
     step = Step(jax.random.key(0), COLDEST / unit, COLDEST * HARD_PENALTY, None, 4 * QUENCH_SWEEPS)
     return _swept(system, guess[None], step, Best(guess, jnp.full_like(unit, -jnp.inf)), unit).best
 
@@ -88,16 +88,11 @@ def _swept(system: System, states: States, step: Step, best: Best, unit: Scalar)
     penalty = step.penalty * jnp.where(step.beta * unit > PILOT[-1], HARD_PENALTY, 1)
     tempered = system.replace(h=step.beta * system.h)
     states = system.couplings.sweep(tempered, states, step._replace(penalty=penalty))
-    energies, zeros = _energies(system, states)
+    energies, zeros = system.scores(states)
     log_weights = jnp.where(zeros == 0, energies, -jnp.inf)
     found = Best(states[log_weights.argmax()], log_weights.max())
     best = select(found.log_weight > best.log_weight, found, best)
     return _Population(states, energies - PENALTY * unit * zeros, best)
-
-
-def _energies(system: System, states: States) -> tuple[Float[Array, " chains"], Array | int]:
-    energies, zeros = system.couplings.scores(states)
-    return energies + matmul(states, system.h), zeros
 
 
 def _schedule(betas: Array, means: Array, fluctuations: Array) -> Float[Array, " stages"]:

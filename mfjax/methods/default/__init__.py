@@ -1,0 +1,1 @@
+"""The default: a row of methods, each of which tests its own answer."""

@@ -1,0 +1,188 @@
+"""The sampler: passes that anneal and then measure, and grow longer while that pays."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, Key
+
+from mfjax.arrays import Flag, Vector, finite_part, select, varying_alike
+from mfjax.interactions.system import System
+from mfjax.methods.gibbs.annealing import Ladder, Path, annealed, mixed_draws
+from mfjax.methods.gibbs.chains import Chains, Count
+from mfjax.methods.gibbs.domains import Domains
+from mfjax.methods.gibbs.tally import Islands, Tally, expected_error
+from mfjax.variables.base import Marginals, States
+
+ISLANDS = 8
+ROUNDS = 8  # of measurement, before and after the domains are known
+FIRST_SWEEPS = 64  # of annealing
+SPREAD = 0.35  # of the islands' ln Z, past which a longer pass does more than another one
+LARGEST_ERROR, LARGEST_LOG_Z_ERROR = 0.02, 1e-3  # the latter for each variable, and at least 1
+SCOUTS, COLD, CHILLED_SWEEPS = 8, 4.0, 10
+LEEWAY = 0.01  # the probability that the base rates leave to the other states
+
+
+class Tempered(NamedTuple):
+    tally: Tally
+    states: States  # a draw from all the passes
+    domains: Domains
+    sweeps: Int[Array, ""]
+    mixed: Bool[Array, ""]
+
+
+class _Passes(NamedTuple):
+    tally: Tally
+    states: States
+    domains: Domains
+    ladder: Ladder
+    base: Vector
+    length: Int[Array, ""]  # of the next one, in sweeps of annealing
+    is_fresh: Bool[Array, ""]  # if so, the next one replaces the tally
+    spent: Int[Array, ""]
+
+
+def tempered(
+    system: System,
+    key: Key[Array, ""],
+    count: int,
+    sweeps: int,
+    visible: int,
+    is_enough: Callable[[Tally], Flag | bool] = lambda _: False,
+) -> Tempered:
+    """Run about `count` chains for at most `sweeps`. Variables past `visible` are hidden."""
+    variables, (path_key, scout_key, key) = system.variables, jax.random.split(key, 3)
+    path, shape = Path.of(system, path_key), island_shape(count)
+
+    def advance(old: _Passes) -> _Passes:
+        anneal_key, stay_key, draw_key, mix_key = jax.random.split(
+            jax.random.fold_in(key, old.spent), 4
+        )
+        states, log_z, ladder = annealed(
+            path._replace(base=old.base), old.ladder, anneal_key, shape, old.length
+        )
+        states, domains, means, energies = _measured(Chains(system), stay_key, states, old.length)
+        marginals = jax.vmap(variables.marginals_of)(means.reshape(*shape, -1).mean(axis=1))
+        energies = energies.reshape(len(energies), *shape)
+        moments = jnp.stack([energies.mean((0, 2)), energies.var((0, 2))], axis=1)
+        own = Tally.of(Islands(log_z, marginals, moments))
+        tally = select(old.is_fresh | ~jnp.isfinite(old.tally.total), own, old.tally.merged(own))
+        is_new = jax.random.uniform(mix_key, (len(states), 1)) < jnp.exp(own.total - tally.total)
+        states = jnp.where(is_new, mixed_draws(draw_key, states, log_z), old.states)
+
+        spent, base = old.spent + _cost(old.length), old.base
+        length = _next_length(old.length, tally, sweeps - spent, shape[0])
+        if visible < variables.size:
+            rates = (1 - LEEWAY) * tally.marginals + LEEWAY / marginals.shape[-1]
+            base = jnp.where(variables.owner < visible, finite_part(variables.field_of(rates)), 0)
+        return _Passes(tally, states, domains, ladder, base, length, length > old.length, spent)
+
+    def is_running(passes: _Passes) -> Flag:
+        fits = passes.spent + _cost(passes.length) <= sweeps
+        return (passes.spent == 0) | fits & (
+            passes.is_fresh | jnp.logical_not(is_enough(passes.tally))
+        )
+
+    states = jnp.zeros_like(system.h, shape=(shape[0] * shape[1], len(system.h)))
+    nothing = Islands(
+        states[:1, 0], variables.marginals_of(states[0])[None], jnp.zeros_like(states, shape=(1, 2))
+    )
+    domains, length = (
+        Domains.none(variables.size, states.dtype),
+        jnp.int32(min(FIRST_SWEEPS, -(-sweeps // 6))),
+    )
+    first = _Passes(
+        Tally.of(nothing),
+        states,
+        domains,
+        path.first_ladder(),
+        path.base,
+        length,
+        jnp.bool_(True),
+        0 * length,
+    )
+    last = lax.while_loop(is_running, advance, varying_alike(first))
+    mixed = _agree(last.tally, shape[1], variables.state_counts)
+    mixed &= _comes_back(path, scout_key, last.states[:SCOUTS], last.tally, last.length)
+    return Tempered(last.tally, last.states, last.domains, last.spent, mixed)
+
+
+def island_shape(count: int) -> tuple[int, int]:
+    islands = min(ISLANDS, count)
+    return islands, -(-count // islands)
+
+
+def _round_sweeps(length: Count) -> Array:
+    return jnp.maximum(1, length // (4 * ROUNDS))
+
+
+def _cost(length: Count) -> Array:
+    return length + 2 * ROUNDS * _round_sweeps(length)
+
+
+def _next_length(length: Array, tally: Tally, left: Array, islands: int) -> Array:
+    """Lengthen the passes if the islands' Z's are far apart, and the sweeps that are left allow."""
+    longest = left * 2 // 3
+    wanted = length * jnp.clip(1.5 * (tally.spread / SPREAD) ** 2, 2, 1e3)
+    wanted = jnp.where(
+        wanted > longest / 2, longest, jnp.minimum(wanted, 8 * length).astype(length.dtype)
+    )
+    pays = (tally.spread > SPREAD) & (longest >= length * jnp.maximum(2, tally.count // islands))
+    return jnp.where(pays, wanted, length)
+
+
+def _measured(
+    chains: Chains, key: Array, states: States, length: Count
+) -> tuple[States, Domains, States, Float[Array, "rounds chains"]]:
+    """Return the last states, the domains, each chain's means, and log-weights along the way."""
+    variables, sweeps = chains.system.variables, _round_sweeps(length)
+
+    def half(carry: tuple[States, Domains], key: Array) -> tuple[tuple, tuple]:
+        def measure(old: tuple[States, States], key: Array) -> tuple[tuple, Array]:
+            states = stepped(chains, carry[1], key, old[0], sweeps)
+            means = old[1] + chains.conditional_means(states) / ROUNDS
+            return (states, means), chains.log_weights(states)
+
+        (states, means), logs = lax.scan(
+            measure, (carry[0], 0 * carry[0]), jax.random.split(key, ROUNDS)
+        )
+        found = lax.cond(
+            carry[1].count > 0, lambda: carry[1], lambda: Domains.among(variables, means)
+        )
+        return (states, found), (means, logs)
+
+    first = varying_alike((states, Domains.none(variables.size, states.dtype)))
+    (states, domains), (means, logs) = lax.scan(half, first, jax.random.split(key))
+    return states, domains, jnp.where(domains.count > 0, means[1], means.mean(axis=0)), logs[1]
+
+
+def stepped(chains: Chains, domains: Domains, key: Array, states: States, sweeps: Count) -> States:
+    move_key, key = jax.random.split(key)
+    return chains.run(key, domains.moved(chains, move_key, states, 2 + 2 * sweeps), sweeps)
+
+
+def _agree(tally: Tally, chains: int, counts: np.ndarray) -> Flag:
+    """Few chains may be further apart, by as much as four independent draws of each would."""
+    probs: Marginals = tally.marginals
+    noise = expected_error(probs * (1 - probs) / (4 * chains * tally.count), counts)
+    close = tally.log_z_error <= max(1, LARGEST_LOG_Z_ERROR * len(counts))
+    return close & (tally.error(counts) <= jnp.maximum(LARGEST_ERROR, noise))
+
+
+def _comes_back(path: Path, key: Array, states: States, tally: Tally, length: Count) -> Flag:
+    """Annealing can pass a sudden transition unawares. Chilled chains then stay ordered."""
+
+    def stage(states: States, inputs: tuple) -> tuple[States, None]:
+        return path.sweep(inputs[0], states, *inputs[1:]), None
+
+    betas, sweeps = (
+        np.array([COLD, 1], states.dtype),
+        jnp.array([CHILLED_SWEEPS, 2 * CHILLED_SWEEPS + length // 2]),
+    )
+    states, _ = lax.scan(stage, states, (jax.random.split(key), betas, sweeps))
+    (mean, variance), logs = tally.energies, Chains(path.system).log_weights(states)
+    rounding = 16 * jnp.finfo(mean.dtype).eps * jnp.abs(mean)
+    return jnp.sum(logs > mean + 3 * jnp.sqrt(variance) + 1 + rounding) <= len(logs) // 4
