@@ -13,6 +13,7 @@ from mfjax.errors import ConvergenceWarning
 from mfjax.methods.base import Method, Result
 from mfjax.methods.default.method import Default
 
+OUT_OF_RANGE = "its solution has negative entropy, so neither its means nor ln Z can be trusted."
 STOPPING = "raise max_steps", "loosen tol"  # for the calls that take them
 
 
@@ -27,8 +28,7 @@ def warn_of_failures(
         if result is not None and (outside := known_failures(result.in_range)) is not None:
             warn(
                 f"{method} is outside its range on {outside.sum():,} of {outside.size:,} models: "
-                "its solution has negative entropy, which no distribution has, and its ln Z is "
-                "too high. Name no method, or use Gibbs()."
+                f"{OUT_OF_RANGE} Name no method, or use Gibbs()."
             )
         return
     who = "The default" if isinstance(method, Default) else method

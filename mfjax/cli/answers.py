@@ -22,7 +22,7 @@ def names_of(model: Model) -> dict[str, Sequence]:
 
 
 def as_arrays(result: Result, error: Any) -> dict[str, Any]:
-    names = "mean", "marginals", "log_z", "converged", "steps", "residual"
+    names = "mean", "marginals", "log_z", "converged", "steps", "residual", "entropy"
     arrays = {name: getattr(result, name) for name in names} | {"method": result.method.name}
     return arrays if error is None else arrays | {"estimated_error": error}
 
@@ -39,6 +39,7 @@ def as_object(result: Result, error: Any, model: Model) -> dict[str, Any]:
         "log_z": plain(result.log_z),
         "steps": result.steps.tolist(),
         "residual": plain(result.residual),
+        "entropy": plain(result.entropy),
         "estimated_error": None if error is None else plain(error),
         "marginals": trimmed(plain(result.marginals), result.log_z.ndim),
     }
@@ -50,12 +51,17 @@ def as_text(result: Result, error: Any, model: Model) -> str:
     for index in np.ndindex(result.log_z.shape):
         if index:
             lines += ["", f"member     {', '.join(map(str, index))}"]
+        if result.stage is not None:
+            lines.append(f"method     {result.method.stages[result.stage[index]].method.name}")  # type: ignore[attr-defined]
         verdict, steps = "yes" if result.converged[index] else "NO", result.steps[index]
         lines += [
             f"converged  {verdict}" + (f", after {steps} steps" if steps else ""),
             f"ln Z       {result.log_z[index]:.10g}",
         ]
+        if result.log_z_error is not None and math.isfinite(result.log_z_error[index]):
+            lines[-1] += f" ± {result.log_z_error[index]:.2g}"
         if math.isfinite(result.log_z[index]):
+            lines.append(f"entropy    {result.entropy[index]:.7g}")
             if error is not None:
                 lines.append(
                     f"error      {error[index]:.2g} (estimated mean error of the marginals)"
@@ -71,7 +77,7 @@ def as_text(result: Result, error: Any, model: Model) -> str:
     return "\n".join(lines)
 
 
-def why_it_failed(result: Result) -> str:
+def why_it_failed(result: Result, is_default: bool) -> str:
     name, failed = result.method.name, ~result.converged
     where = f" on {failed.sum():,} of {failed.size:,} members" if failed.ndim else ""
     if result.contradiction.any():
@@ -79,6 +85,8 @@ def why_it_failed(result: Result) -> str:
         return f"{name} failed{where}: for {count:,}, the evidence contradicts the model. Check it."
     if (result.log_z == -np.inf).any():
         return f"{name} found no feasible start that avoids every zero{where}. Try --method bethe."
+    if is_default and result.error is not None:
+        return f"No answer passed the default's tests{where}. Raise --budget, or name a --method."
     core = result.method.core
     remedy = "Raise --max-steps, loosen --tol, or try" if core.ITERATES else "Try"
     return (

@@ -39,9 +39,13 @@ def infer(
         typer.Option(
             "--method",
             "-m",
-            help="naive, tap, plefkaN, adaptive-tap, bethe, trw, exact or gibbs. "
-            "By default, exact if that is cheap, and else the best approximation.",
+            help="naive, tap, plefkaN, adaptive-tap, bethe, trw, edge-deletion, exact or gibbs. "
+            "By default, exact if that is cheap, and else the first that passes a test.",
         ),
+    ] = None,
+    budget: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="The effort for each model; about 10 by default."),
     ] = None,
     clamp: Annotated[
         int, typer.Option(metavar="K", help="Sum exactly over the K most central variables.")
@@ -70,7 +74,7 @@ def infer(
     with session():
         from mfjax.cli.inference import Outputs, Request, run
 
-        request = Request(method, clamp, restarts, tol, max_steps, estimate)
+        request = Request(method, clamp, restarts, tol, max_steps, estimate, budget)
         status = run(model, evidence, request, Outputs(json, output, pr, mar, plot))
     raise typer.Exit(status)
 

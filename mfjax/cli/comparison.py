@@ -15,12 +15,13 @@ from mfjax.cli.answers import plain
 from mfjax.cli.inference import contradiction, read_problem
 from mfjax.cli.outputs import check_outputs, picture, write_together
 from mfjax.cli.session import DONE, NOT_CONVERGED, complain
-from mfjax.dispatch import prepare
 from mfjax.errors import TooLargeError
 from mfjax.inference import infer
 from mfjax.methods.adaptive_tap import AdaptiveTAP
-from mfjax.methods.base import Result, marginal_error
+from mfjax.methods.base import Method, Result, marginal_error
 from mfjax.methods.compatibility import compatible_methods
+from mfjax.methods.default.choice import default_method
+from mfjax.methods.default.method import Default
 from mfjax.models.base import Model
 from mfjax.progress import progress_bar
 from mfjax.reliability import errors_of
@@ -44,30 +45,31 @@ def run(
         )
     check_outputs([path, evidence_path], [], plot)
 
-    default = prepare(model, None, evidence)[0]
-    methods = {
-        method.name: method for method in (*compatible_methods(model.outline, evidence), default)
+    methods: dict[str, Method | None] = {
+        m.name: m for m in compatible_methods(model.outline, evidence)
     }
+    if "exact" not in methods and isinstance(default_method(model.outline), Default):
+        methods["default"] = None
     if model.size > MAX_INVERTED:
         methods.pop(AdaptiveTAP().name, None)
     results, seconds = {}, {}
-    for method in methods.values():
+    for name, method in methods.items():
         try:
-            with progress_bar(method.name, None, True):
+            with progress_bar(name, None, True):
                 timed = _timed(lambda m=method: infer(model, m, evidence, None, tol, max_steps))
         except TooLargeError as error:
-            complain(f"{method.name} is left out. {error}")
+            complain(f"{name} is left out. {error}")
             continue
-        results[method.name], seconds[method.name] = timed
-        if results[method.name].contradiction:
+        results[name], seconds[name] = timed
+        if results[name].contradiction:
             raise contradiction(path, evidence_path)
 
     found = list(results.values())
     rows = [
-        _row(result, seconds[result.method.name], error, results.get("exact"), model)
-        for result, error in zip(found, errors_of(found, model, evidence))
+        {"method": name} | _row(results[name], seconds[name], error, results.get("exact"), model)
+        for name, error in zip(results, errors_of(found, model, evidence))
     ]
-    reference = results.get("exact") or results.get(default.name) or found[-1]
+    reference = results.get("exact") or found[-1]
 
     def draw(plot: Any, left: Any, right: Any) -> None:
         plot.log_z_by_method(left, found)
@@ -95,7 +97,6 @@ def _row(
     result: Result, seconds: float, error: Any, exact: Result | None, model: Model
 ) -> dict[str, Any]:
     row = {
-        "method": result.method.name,
         "converged": bool(result.converged),
         "log_z": plain(result.log_z),
         "steps": int(result.steps),

@@ -1,6 +1,5 @@
 """`mfjax infer`."""
 
-import dataclasses
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,14 +9,17 @@ import numpy as np
 from mfjax.cli.answers import as_arrays, as_object, as_text, why_it_failed
 from mfjax.cli.outputs import check_outputs, picture, write_together
 from mfjax.cli.session import DONE, NOT_CONVERGED, complain
-from mfjax.dispatch import prepare
+from mfjax.failures import OUT_OF_RANGE
 from mfjax.inference import infer
 from mfjax.io import load
 from mfjax.io.uai_queries import format_mar, format_pr, load_evidence
 from mfjax.methods.base import Method, Result
 from mfjax.methods.compatibility import method_named
+from mfjax.methods.default.choice import default_method
+from mfjax.methods.default.method import Default
+from mfjax.methods.exact.method import Exact
 from mfjax.methods.mixtures.clamped import Clamped
-from mfjax.methods.mixtures.restarted import with_restarts
+from mfjax.methods.mixtures.phases import Phases
 from mfjax.models.base import Model
 from mfjax.models.problem import Problem
 from mfjax.progress import progress_bar
@@ -35,6 +37,7 @@ class Request(NamedTuple):
     tol: float | None
     max_steps: int | None
     estimate: bool
+    budget: float | None
 
 
 class Outputs(NamedTuple):
@@ -69,31 +72,43 @@ def run(path: Path, evidence_path: Path | None, request: Request, outputs: Outpu
     else:
         print(result)
     if result.converged.all():
+        if not result.in_range.all():
+            complain(f"{result.method.name} is outside its range: {OUT_OF_RANGE} Name no --method.")
         return DONE
-    complain(why_it_failed(result) + (" No answer file was written." if any(outputs[2:]) else ""))
+    complain(
+        why_it_failed(result, named is None and not request.clamp)
+        + (" No answer file was written." if any(outputs[2:]) else "")
+    )
     return NOT_CONVERGED
 
 
 def _solve(
-    model: Model, evidence: Any, named: Method | None, request: Request
+    model: Model, evidence: Any, method: Method | None, request: Request
 ) -> tuple[Result, Any]:
-    default = prepare(model, None, evidence)[0] if named is None or request.estimate else None
-    method: Any = named or default
     if request.clamp != 0:
-        method = Clamped(method.method if isinstance(method, Clamped) else method, request.clamp)
-    if request.restarts != 0:
-        method = with_restarts(method, model.outline, request.restarts, anneal=True)
+        default = default_method(model.outline, request.budget)
+        method = Clamped(
+            method or (default.core if isinstance(default, Exact) else Phases(default.core)),
+            request.clamp,
+        )
+    options = {"tol": request.tol, "max_steps": request.max_steps, "restarts": request.restarts}
 
     def solve(problem: Problem) -> tuple[Result, Any]:
-        model, evidence = problem[:2]
-        result = infer(model, method, evidence, tol=request.tol, max_steps=request.max_steps)
-        error = errors_of([result], model, evidence, default)[0] if request.estimate else None
-        return dataclasses.replace(result, factor_marginals=None, messages=None), error
+        (model, evidence), budget = problem[:2], None if method else request.budget
+        result = infer(model, method, evidence, budget=budget, **options)  # type: ignore[arg-type]
+        error = (
+            errors_of([result], model, evidence, request.budget)[0] if request.estimate else None
+        )
+        return result.replace(factor_marginals=None, messages=None), error
 
     problem = Problem(model, evidence)
     member_bytes = model.member_bytes + 8 * int(model.state_counts.sum())
     pieces = -(-batch_count(problem, problem.ranks) * member_bytes // PIECE_BYTES)
-    with progress_bar(method.name, 1 if pieces > 1 else None, True) as advance:
+    if method is None and isinstance(default_method(model.outline, request.budget), Default):
+        pieces = 1  # its stages report their own progress
+    with progress_bar(
+        method.name if method else "default", 1 if pieces > 1 else None, True
+    ) as advance:
         return stream(solve, problem, problem.ranks, pieces, advance=advance)
 
 

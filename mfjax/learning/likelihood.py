@@ -36,6 +36,7 @@ from mfjax.solve.memory import piece_bytes
 from mfjax.tuning import WORK_A_SECOND
 
 MAX_COMPLETIONS = 256  # of a row, up to which its missing values are summed over one by one
+LARGEST_ERROR = 1e-3  # of a sampler's ln Z for each variable, and at least 1
 HEAVY_BYTES = 2**20  # of workspace, from which rows gain nothing by being solved together
 
 
@@ -169,6 +170,9 @@ def row_conditionals(model: Model, rows: Rows) -> Float[Array, " rows"]:
 class _LogZ(Query):
     def answer(self, request: Request) -> Result:
         result = solve_member(self.method, request.problem, request.init)
+        if result.log_z_error is not None:
+            is_vague = result.log_z_error > max(1, LARGEST_ERROR * request.problem.model.size)
+            result = result.replace(converged=result.converged & ~is_vague)
         return result.replace(factor_marginals=None, messages=None)
 
 

@@ -6,6 +6,7 @@ from mfjax.errors import UnsupportedError
 from mfjax.methods.adaptive_tap import AdaptiveTAP
 from mfjax.methods.base import Method
 from mfjax.methods.bethe import Bethe, TreeReweighted
+from mfjax.methods.edge_deletion import EdgeDeletion
 from mfjax.methods.exact.method import Exact
 from mfjax.methods.gibbs.method import Gibbs
 from mfjax.methods.plefka.method import TAP, Naive, Plefka
@@ -67,7 +68,7 @@ def compatible_methods(outline: Outline, evidence: Evidence = None) -> list[Meth
 def method_named(name: str) -> Method:
     if order := re.fullmatch(r"plefka(\d{1,4})", name.lower()):
         return Plefka(int(order[1]))
-    known = {method.name: method for method in (*USUAL, Gibbs())}
+    known = {method.name: method for method in (*USUAL, EdgeDeletion(), Gibbs())}
     name = name.replace("_", "-")
     if name.lower() not in known:
         raise ValueError(

@@ -59,8 +59,10 @@ def _default(outline: Outline, budget: float | None, solves: float, restarts: in
     summed = [Summed(Exact(), work=int(reach))] * (reach >= 1)
     # Chains are slow on tables, and the zeros of one can stop them.
     regions = _regions(outline, work) if couplings.may_forbid else []
-    cheap = [*mixed, *summed] if couplings.is_dense else [*summed, *mixed]
-    return Default((single, *cheap, *regions, *_sampled(outline, work, 0, GOAL)))
+    sampled = _sampled(outline, work, 0, GOAL)
+    wary = [stage.replace(wariness=1.0) for stage in mixed if sampled]
+    cheap = [*wary, *summed] if couplings.is_dense else [*summed, *wary]
+    return Default((single, *cheap, *regions, *sampled, *mixed))
 
 
 @lru_cache(64)

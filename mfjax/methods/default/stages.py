@@ -15,6 +15,7 @@ from mfjax.methods.edge_deletion import EdgeDeletion
 from mfjax.methods.exact.method import Exact
 from mfjax.methods.gibbs.chains import systematic_choice
 from mfjax.methods.gibbs.method import Gibbs
+from mfjax.methods.gibbs.tempering import LARGEST_ERROR
 from mfjax.methods.mixtures.base import MetaMethod, mixture
 from mfjax.methods.mixtures.phases import Phases
 from mfjax.models.base import Model, Outline
@@ -25,8 +26,6 @@ DOUBTFUL = 0.05  # the least error of an answer that fails in some other way
 
 
 class Stage(MetaMethod):
-    LARGEST_ERROR: ClassVar[float] = 0.02
-
     max_steps: int = Method.MAX_STEPS
 
     def tested(self, problem: Problem, init: Start | None, solver: Implicit) -> Result:
@@ -44,7 +43,7 @@ class Stage(MetaMethod):
         error = jnp.where(result.converged & result.in_range, error, jnp.hypot(error, DOUBTFUL))
         error = jnp.where(jnp.isfinite(result.log_z), error, jnp.inf)
         error = or_nan(problem.is_posed() & ~problem.has_nan() & ~result.contradiction, error)
-        return result.replace(converged=error <= self.LARGEST_ERROR, error=error)
+        return result.replace(converged=error <= LARGEST_ERROR, error=error)
 
     def runs(self, outline: Outline) -> int:
         return 1
@@ -70,11 +69,15 @@ class Single(Stage):
 
 
 class Mixed(Stage):
-    """Phases are all there is, if random starts find no other, and chains keep to each."""
+    """Phases are all there is, if random starts find no other, and chains keep to each.
+
+    Nothing tests the weights of several phases, so a `wariness` of 1 passes only a single one.
+    """
 
     SPACING: ClassVar[int] = 8
 
     method: Phases
+    wariness: float = 0.0
 
     def tested(self, problem: Problem, init: Start | None, solver: Implicit) -> Result:
         results, counted = self.method.solutions(problem, init, solver)
@@ -86,9 +89,9 @@ class Mixed(Stage):
         ordered, random = jnp.split(found, [len(found) - self.method.count])
         strays = lax.map(lambda one: marginal_error(ordered, one, counts).min(), random)
         # One that weighs nothing still shows that there are more solutions than were tried.
-        doubt = jnp.maximum(
-            inner(probs[len(ordered) :], strays), jnp.minimum(strays.max(), DOUBTFUL)
-        )
+        variety = self.wariness * marginal_error(found, found[probs.argmax()], counts).max()
+        doubt = jnp.minimum(jnp.maximum(strays.max(), variety), DOUBTFUL)
+        doubt = jnp.maximum(doubt, inner(probs[len(ordered) :], strays))
         chosen = systematic_choice(
             jax.random.key(0), finite_part(probs), 2 * chain_test.chain_count(len(counts))
         )
@@ -140,8 +143,6 @@ class Regions(Stage):
 
 class Sampled(Stage):
     """Chains that have mixed, and have found as much of Z as the best answer so far proves."""
-
-    LARGEST_ERROR = 0.015
 
     method: Gibbs
     judges: bool = False  # if so, `init` is the answer to be judged

@@ -25,7 +25,7 @@ class Tally(NamedTuple):
     count: Int[Array, ""]
     total: Scalar  # ln Σ Z
     concentration: Scalar  # Σ share², the inverse of the islands that count
-    marginals: Marginals
+    weighted: Marginals
     energies: Float[Array, " 2"]
     centres: tuple[Scalar, Marginals]  # of ln Z and of the marginals
     squares: tuple[Scalar, Marginals]  # summed deviations from those
@@ -51,7 +51,7 @@ class Tally(NamedTuple):
             count,
             total,
             (1 - share) ** 2 * self.concentration + share**2 * other.concentration,
-            self.marginals + share * (other.marginals - self.marginals),
+            self.weighted + share * (other.weighted - self.weighted),
             self.energies + share * (other.energies - self.energies),
             jax.tree.map(lambda old, gap: old + part * gap, self.centres, gaps),
             jax.tree.map(
@@ -75,9 +75,23 @@ class Tally(NamedTuple):
     def log_z_error(self) -> Scalar:
         return self.spread * jnp.sqrt(self.concentration)
 
+    @property
+    def marginals(self) -> Marginals:
+        return self.centres[1] + self._trust * (self.weighted - self.centres[1])
+
     def error(self, counts: np.ndarray) -> Scalar:
         """Estimate the mean error of the marginals."""
-        return expected_error(self.squares[1] / (self.count - 1) * self.concentration, counts)
+        share = 1 / self.count + self._trust * (self.concentration - 1 / self.count)
+        return expected_error(
+            self.squares[1] / (self.count - 1) * share.astype(self.total.dtype), counts
+        )
+
+    @property
+    def _trust(self) -> Scalar:
+        """In a large model the weights are mostly noise, so they count as far as they beat that."""
+        noise = self.squares[1].sum() / (self.count - 1) * (self.concentration - 1 / self.count)
+        effect = jnp.sum((self.weighted - self.centres[1]) ** 2)
+        return jnp.clip(finite_part(1 - noise / effect), 0, 1).astype(effect.dtype)
 
 
 def expected_error(variances: Marginals, counts: np.ndarray) -> Scalar:

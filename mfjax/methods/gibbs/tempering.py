@@ -21,7 +21,7 @@ ISLANDS = 8
 ROUNDS = 8  # of measurement, before and after the domains are known
 FIRST_SWEEPS = 64  # of annealing
 SPREAD = 0.35  # of the islands' ln Z, past which a longer pass does more than another one
-LARGEST_ERROR, LARGEST_LOG_Z_ERROR = 0.02, 1e-3  # the latter for each variable, and at least 1
+LARGEST_ERROR, LARGEST_LOG_Z_ERROR = 0.02, 3e-3  # the latter for each variable, and at least 1
 SCOUTS, COLD, CHILLED_SWEEPS = 8, 4.0, 10
 LEEWAY = 0.01  # the probability that the base rates leave to the other states
 
