@@ -13,8 +13,8 @@ from mfjax.dispatch import Query, Request, run
 from mfjax.failures import if_known
 from mfjax.methods.base import Result, Start
 from mfjax.methods.compatibility import is_compatible
-from mfjax.methods.default.method import Default, better, is_open, numbered
-from mfjax.methods.default.stages import Stage
+from mfjax.methods.default.method import Default, better, numbered
+from mfjax.methods.default.stages import GOOD, Stage
 from mfjax.progress import progress_bar
 from mfjax.solve.batch import member_at
 from mfjax.solve.streaming import on_threads, thread_count
@@ -28,13 +28,13 @@ def escalated(query: Query, request: Request) -> Result:
     if not isinstance(default, Default) or not _is_at_hand(request):
         return run(query, request).replace(method=default.without_tracers())
     first = run(query.replace(method=default.stages[0]), request)
-    if (passed := if_known(first.converged)) is None:
+    if (errors := if_known(first.error)) is None:
         return run(query, request).replace(method=default)
-    if passed.all():
+    if not (waiting := _places(errors > GOOD)):
         return first.replace(method=default.stages[0].method)
 
-    whole, ranks, waiting = _numbered(first), query.ranks(request), _places(_is_open(first))
-    own_ranks = jax.tree.map(lambda leaf: leaf.ndim - passed.ndim, whole)
+    whole, ranks = _numbered(first), query.ranks(request)
+    own_ranks = jax.tree.map(lambda leaf: leaf.ndim - errors.ndim, whole)
     best = {place: member_at(whole, own_ranks, place) for place in waiting}
     last: dict[int, Result] = {}
 
@@ -49,9 +49,9 @@ def escalated(query: Query, request: Request) -> Result:
 
     for number, stage in list(enumerate(default.stages))[1:]:
         _for_each(partial(attempt, number), waiting, stage, request)
-        waiting = [place for place in waiting if _is_open(best[place])]
-    if not passed.ndim:
-        number = int(best[()].stage) if best else 0
+        waiting = [place for place in waiting if best[place].error > GOOD]
+    if not errors.ndim:
+        number = int(best[()].stage)
         return last.get(number, first).replace(method=default.stages[number].method)
     return _with_members(whole, best).replace(method=default)
 
@@ -124,6 +124,4 @@ def _where_passed(passed: Array, values: Array, converged: Array) -> tuple[Array
     ), passed & converged
 
 
-_better, _is_open, _numbered = (
-    jax.jit(standard_promotion()(f)) for f in (better, is_open, numbered)
-)
+_better, _numbered = (jax.jit(standard_promotion()(f)) for f in (better, numbered))

@@ -23,6 +23,8 @@ from mfjax.models.problem import Problem, as_evidence
 from mfjax.solve.choice import Chooser
 from mfjax.variables.base import States
 
+LARGEST_ERROR = 0.05  # of the marginals that the chains may have, on average
+
 
 def sample(
     key: Array,
@@ -34,10 +36,10 @@ def sample(
 ) -> Float[Array, "*batch count n"]:
     """Draw `count` states in the model's coding, with a key from `jax.random.key(seed)`.
 
-    They are exact where `Exact` is affordable. Elsewhere each ends a Gibbs chain of `sweeps`
-    sweeps, annealed over the first half. With `init` (..., count, N) chains start from those states
+    They are exact where `Exact` is affordable. Elsewhere they come from chains that are tempered
+    as in `Gibbs`, for `sweeps` sweeps. With `init` (..., count, N) chains start from those states
     on any model; hidden units and NaN there are first drawn given the rest of their row.
-    A member that has no possible state, or is NaN, gives NaN.
+    A member that has no possible state, or is NaN, or whose tempered chains do not mix, gives NaN.
     """
     check_types(model, None)
     if not all(isinstance(number, numbers.Integral) and number > 0 for number in (count, sweeps)):
@@ -59,7 +61,7 @@ def sample(
         warn(
             f"No samples were drawn from {failed.sum():,} of {failed.size:,} models. Check that "
             "the parameters are finite and the evidence is possible"
-            + ("." if exact else "; then raise sweeps, or pass possible `init`.")
+            + ("." if exact else ". If so, the chains did not mix: raise sweeps, or pass `init`.")
         )
     return states
 
@@ -101,7 +103,9 @@ class _Sampling(Query):
         if init is None:
             count, visible = self._chain_count(problem.model), problem.model.visible_size
             found = tempered(chains.system, key, count, self.sweeps, visible)
-            return found.states[: self.count], found.mixed
+            return found.states[: self.count], found.has_mixed(
+                problem.model.state_counts, LARGEST_ERROR
+            )
         first, second = jax.random.split(key)
         return chains.run(second, chains.completed(first, init, self.completing), self.sweeps), True
 

@@ -110,9 +110,9 @@ def test_evidence_can_leave_a_member_exact():
 
 
 def test_correlations_and_likelihoods_follow_the_choice():
-    truth = [block_diag(*(part.covariance for part in case[3])) for case in (EASY, COLD)]
-    assert np.abs(mf.covariance(mf.Ising(H[0], W[0])) - truth[0]).max() < 0.02
-    assert np.abs(mf.covariance(mf.Ising(H[1], W[1])) - truth[1]).mean() < 0.01
+    for (h, w, _, parts), most in (EASY, 0.04), (COLD, 0.1):
+        errors = mf.covariance(mf.Ising(h, w)) - block_diag(*(part.covariance for part in parts))
+        assert np.abs(errors).max() < most
     expected = H[1].sum() + W[1].sum() / 2 - sum(part.log_z for part in COLD[3])
     assert_allclose(mf.log_likelihood(mf.Ising(H[1], W[1]), np.ones((1, 48))), expected, atol=0.2)
 

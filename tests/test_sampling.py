@@ -100,10 +100,25 @@ def test_gibbs_has_derivatives():
     )
 
 
-def test_chains_that_disagree_have_not_converged():
-    with pytest.warns(mf.ConvergenceWarning):
-        result = mf.infer(mf.Ising(np.zeros(6), 2 * (1 - np.eye(6))), mf.Gibbs(sweeps=100))
-    assert result.residual > 0.9
+def test_gibbs_at_any_scale():
+    h, w = oracles.glass(6, 20 * 6**0.5, (8,), field=20)
+    h[0], w[0] = 0.02, 2 * (1 - np.eye(6))
+    result, exact = mf.infer(mf.Ising(h, w), mf.Gibbs()), list(map(oracles.ising, h, w))
+    assert_allclose(result.mean, [part.mean for part in exact], atol=0.02)
+    assert (abs(result.log_z - np.array([e.log_z for e in exact])) < 4 * result.log_z_error).all()
+    assert (result.log_z_error < 0.05).all()
+
+
+def test_chains_that_have_not_mixed_say_so():
+    # Too cold a glass, and too sudden a transition, for so few sweeps.
+    glass = mf.Ising(*oracles.glass(300, 10.0, field=1))
+    with pytest.warns(mf.ConvergenceWarning, match="more sweeps"):
+        assert mf.infer(glass, mf.Gibbs(0, 256, 50)).residual > 0.02
+    with pytest.warns(mf.ConvergenceWarning, match="did not mix"):
+        assert np.isnan(mf.sample(KEY, glass, 10, sweeps=30)).all()
+    potts = mf.Potts(np.zeros((80, 10)), np.multiply.outer(1 - np.eye(80), np.eye(10) * 5.3 / 80))
+    with pytest.warns(mf.ConvergenceWarning, match="more sweeps"):
+        mf.infer(potts, mf.Gibbs(0, 64, 100))
 
 
 def test_a_large_constant_changes_no_sample_and_no_likelihood():

@@ -14,15 +14,21 @@ EVIDENCE = np.where(np.arange(9) == 4, 0, np.nan)
 
 def test_it_spans_bethe_to_exact():
     model, exact = mf.FactorGraph(COUNTS, FACTORS), oracles.Joint(COUNTS, FACTORS, EVIDENCE)
-    plain, some, whole = (mf.infer(model, mf.EdgeDeletion(e), EVIDENCE) for e in (1, 24, 2**12))
+    plain, whole = (mf.infer(model, mf.EdgeDeletion(e), EVIDENCE) for e in (1, 2**12))
     bethe = mf.infer(model, mf.Bethe(), EVIDENCE)
     for name in "marginals", "log_z", "entropy":
         assert_allclose(getattr(plain, name), getattr(bethe, name), atol=1e-4)
     assert_allclose(plain.factor_marginals[-3], bethe.factor_marginals[-3], atol=1e-4)
     assert_allclose(whole.marginals, exact.marginals, atol=1e-5)
     assert_allclose(whole.log_z, exact.log_z, atol=1e-5)
-    errors = [np.abs(result.marginals - exact.marginals).mean() for result in (some, plain)]
-    assert some.steps > 0 and errors[0] < errors[1]
+
+
+def test_larger_regions_are_more_accurate():
+    edges, rng = oracles.grid_edges(8, 8), np.random.default_rng(0)
+    h, w = rng.uniform(-0.3, 0.3, 64), rng.uniform(-0.9, 0.9, len(edges))
+    found = [mf.infer(mf.SparseIsing(h, edges, w), mf.EdgeDeletion(e)) for e in (2, 64)]
+    errors = [abs(result.log_z - oracles.strip_log_z(h, w, 8, 8)) for result in found]
+    assert 1e-4 < errors[1] < errors[0] / 2
 
 
 @pytest.mark.float64

@@ -57,12 +57,10 @@ def _default(outline: Outline, budget: float | None, solves: float, restarts: in
     single = Single(_approximation(outline, work / solves / 50)[0], FIRST_STEPS)
     mixed = _mixed(outline, work / solves, restarts)
     summed = [Summed(Exact(), work=int(reach))] * (reach >= 1)
-    # Chains are slow on tables, and the zeros of one can stop them.
+    # Chains that move one variable at a time can be stopped by the zeros of tables.
     regions = _regions(outline, work) if couplings.may_forbid else []
-    sampled = _sampled(outline, work, 0, GOAL)
-    wary = [stage.replace(wariness=1.0) for stage in mixed if sampled]
-    cheap = [*wary, *summed] if couplings.is_dense else [*summed, *wary]
-    return Default((single, *cheap, *regions, *sampled, *mixed))
+    cheap = [*mixed, *summed] if couplings.is_dense else [*summed, *mixed]
+    return Default((single, *cheap, *_sampled(outline, work, 0, GOAL), *regions))
 
 
 @lru_cache(64)
@@ -116,7 +114,7 @@ def _approximation(outline: Outline, work: float) -> tuple[Method, float]:
 def _mixed(outline: Outline, work: float, restarts: int) -> list[Stage]:
     runs = 1 + phase_count(outline) + RANDOM_STARTS + restarts
     method, cost = _approximation(outline, work / 20 / runs)
-    steps = int(min(MOST_STEPS, work / 3 / runs / cost * USUAL_STEPS))
+    steps = int(min(MOST_STEPS, work / 4 / runs / cost * USUAL_STEPS))
     phases = Phases(method, RANDOM_STARTS + restarts, anneal=False)
     if restarts or steps >= FEWEST_STEPS:
         return [Mixed(phases, max(steps, FEWEST_STEPS))]
@@ -124,7 +122,7 @@ def _mixed(outline: Outline, work: float, restarts: int) -> list[Stage]:
 
 
 def _regions(outline: Outline, work: float) -> list[Stage]:
-    step = int(min(STEP_WORK, work / 2 / FEWEST_STEPS))
+    step = int(min(STEP_WORK, work / 3 / FEWEST_STEPS))
     if outline.couplings.is_dense or step < 1000 * outline.couplings.table_entries:
         return []
     return [Regions(EdgeDeletion().replace(step_work=step), FEWEST_STEPS)]

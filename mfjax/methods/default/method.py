@@ -6,12 +6,12 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import Array, PyTree
 
 from mfjax.arrays import select, varying_alike
 from mfjax.methods.base import Method, Result, Start
 from mfjax.methods.compatibility import is_compatible
-from mfjax.methods.default.stages import Stage
+from mfjax.methods.default.stages import GOOD, Stage
 from mfjax.models.base import Outline
 from mfjax.models.problem import Evidence, Problem
 from mfjax.solve.loop import anywhere
@@ -51,17 +51,12 @@ class Default(Method):
 
         for number, stage in list(enumerate(self.stages))[1:]:
             if is_compatible(problem.model.outline, stage):
-                due, best = anywhere(is_open(best)), varying_alike((best, problem))[0]
+                due, best = anywhere(best.error > GOOD), varying_alike((best, problem))[0]
                 best = lax.cond(due, partial(tried, number), lambda best: best, best)
         return best
 
     def __repr__(self) -> str:
         return f"Default({', '.join(map(repr, self.stages))})"
-
-
-def is_open(result: Result) -> Bool[Array, " *batch"]:
-    """Mark the members that have failed, and on which another method may yet succeed."""
-    return ~result.converged & (result.error == result.error)
 
 
 def numbered(first: Result) -> Result:
@@ -86,4 +81,4 @@ def better(old: Result, new: Result, number: int | Array) -> Result:
 
     fields = vars(new) | {"stage": jnp.full_like(old.steps, number)}
     new = Result(**{name: conformed(ours, fields[name]) for name, ours in vars(old).items()})
-    return select(is_open(old) & (new.converged | ~(new.error > old.error)), new, old)
+    return select((old.error > GOOD) & ~(new.error > old.error), new, old)

@@ -9,19 +9,20 @@ from jaxtyping import Array, Float
 
 from mfjax.arrays import Scalar, finite_part, inner, or_nan
 from mfjax.errors import TooLargeError
-from mfjax.methods.base import Method, Result, Start, marginal_error
+from mfjax.methods.base import Method, Result, Start, as_key, marginal_error
 from mfjax.methods.default import chain_test
 from mfjax.methods.edge_deletion import EdgeDeletion
 from mfjax.methods.exact.method import Exact
 from mfjax.methods.gibbs.chains import systematic_choice
 from mfjax.methods.gibbs.method import Gibbs
-from mfjax.methods.gibbs.tempering import LARGEST_ERROR
 from mfjax.methods.mixtures.base import MetaMethod, mixture
 from mfjax.methods.mixtures.phases import Phases
 from mfjax.models.base import Model, Outline
 from mfjax.models.problem import Problem
 from mfjax.solve.solvers import Implicit, Solver
 
+GOOD, ACCEPTABLE = 0.02, 0.025  # errors: one that ends the search, and one that has converged
+UNTESTED = 0.022  # the least error of a mixture, whose weights nothing tests
 DOUBTFUL = 0.05  # the least error of an answer that fails in some other way
 
 
@@ -43,7 +44,7 @@ class Stage(MetaMethod):
         error = jnp.where(result.converged & result.in_range, error, jnp.hypot(error, DOUBTFUL))
         error = jnp.where(jnp.isfinite(result.log_z), error, jnp.inf)
         error = or_nan(problem.is_posed() & ~problem.has_nan() & ~result.contradiction, error)
-        return result.replace(converged=error <= LARGEST_ERROR, error=error)
+        return result.replace(converged=error <= ACCEPTABLE, error=error)
 
     def runs(self, outline: Outline) -> int:
         return 1
@@ -69,15 +70,11 @@ class Single(Stage):
 
 
 class Mixed(Stage):
-    """Phases are all there is, if random starts find no other, and chains keep to each.
-
-    Nothing tests the weights of several phases, so a `wariness` of 1 passes only a single one.
-    """
+    """Phases are all there is, if random starts find no other, and chains keep to each."""
 
     SPACING: ClassVar[int] = 8
 
     method: Phases
-    wariness: float = 0.0
 
     def tested(self, problem: Problem, init: Start | None, solver: Implicit) -> Result:
         results, counted = self.method.solutions(problem, init, solver)
@@ -89,16 +86,16 @@ class Mixed(Stage):
         ordered, random = jnp.split(found, [len(found) - self.method.count])
         strays = lax.map(lambda one: marginal_error(ordered, one, counts).min(), random)
         # One that weighs nothing still shows that there are more solutions than were tried.
-        variety = self.wariness * marginal_error(found, found[probs.argmax()], counts).max()
-        doubt = jnp.minimum(jnp.maximum(strays.max(), variety), DOUBTFUL)
+        doubt = jnp.minimum(strays.max(), DOUBTFUL)
         doubt = jnp.maximum(doubt, inner(probs[len(ordered) :], strays))
         chosen = systematic_choice(
-            jax.random.key(0), finite_part(probs), 2 * chain_test.chain_count(len(counts))
+            as_key(0), finite_part(probs), 2 * chain_test.chain_count(len(counts))
         )
         shared, lasting = chain_test.from_within(
             problem.without_nan().system(), found[chosen], self.SPACING
         )
-        error = jnp.maximum(jnp.hypot(shared, doubt), lasting / 4)
+        variety = jnp.minimum(marginal_error(found, found[probs.argmax()], counts).max(), UNTESTED)
+        error = jnp.array([jnp.hypot(shared, doubt), lasting / 4, variety]).max()
         return mixture(results, counted, solver.tol).replace(error=error)
 
 

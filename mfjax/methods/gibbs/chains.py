@@ -48,5 +48,5 @@ class Chains:
 def systematic_choice(key: Array, weights: Float[Array, " items"], count: int) -> Array:
     """Choose indices as evenly as the weights allow: with even ones, each item is kept once."""
     totals = jnp.cumsum(weights)
-    marks = (jnp.arange(count) + jax.random.uniform(key, dtype=totals.dtype)) / count
-    return jnp.minimum(jnp.searchsorted(totals, marks * totals[-1], side="right"), len(totals) - 1)
+    ends = jnp.ceil(totals / totals[-1] * count - jax.random.uniform(key, dtype=totals.dtype))
+    return jnp.cumsum(jnp.zeros(count, "int32").at[ends[:-1].astype("int32")].add(1, mode="drop"))

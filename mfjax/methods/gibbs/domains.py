@@ -69,7 +69,7 @@ class Domains(NamedTuple):
         allowed = (system.variables.log_table(system.h) > -jnp.inf).T
         nearest, first = (
             self.likeness.argmax(axis=0),
-            jax.random.randint(first_key, (), 0, self.count + 1),
+            (jax.random.bits(first_key, dtype="uint32") >> 8).astype("int32"),
         )
 
         def move(index: Array, old: tuple[States, Array]) -> tuple[States, Array]:

@@ -91,7 +91,7 @@ class Gibbs(Method):
             variables.expected_value(marginals),
             marginals,
             log_z,
-            found.mixed & jnp.isfinite(log_z),
+            found.has_mixed(counts) & jnp.isfinite(log_z),
             found.sweeps,
             jnp.where(variables.is_contradictory(), 0, error),
             entropy=jnp.maximum(tally.log_z - tally.energies[0], 0) + d_log_z - d_energy,

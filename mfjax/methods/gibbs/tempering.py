@@ -15,7 +15,7 @@ from mfjax.methods.gibbs.annealing import Ladder, Path, annealed, mixed_draws
 from mfjax.methods.gibbs.chains import Chains, Count
 from mfjax.methods.gibbs.domains import Domains
 from mfjax.methods.gibbs.tally import Islands, Tally, expected_error
-from mfjax.variables.base import Marginals, States
+from mfjax.variables.base import States
 
 ISLANDS = 8
 ROUNDS = 8  # of measurement, before and after the domains are known
@@ -31,7 +31,13 @@ class Tempered(NamedTuple):
     states: States  # a draw from all the passes
     domains: Domains
     sweeps: Int[Array, ""]
-    mixed: Bool[Array, ""]
+    is_sound: Bool[Array, ""]  # in all but the error of the marginals
+
+    def has_mixed(self, counts: np.ndarray, largest_error: float = LARGEST_ERROR) -> Flag:
+        """Few chains may be further apart, by as much as four independent draws of each would."""
+        probs, draws = self.tally.marginals, self.tally.count * island_shape(len(self.states))[1]
+        noise = expected_error(probs * (1 - probs) / (4 * draws), counts)
+        return self.is_sound & (self.tally.error(counts) <= jnp.maximum(largest_error, noise))
 
 
 class _Passes(NamedTuple):
@@ -105,9 +111,9 @@ def tempered(
         0 * length,
     )
     last = lax.while_loop(is_running, advance, varying_alike(first))
-    mixed = _agree(last.tally, shape[1], variables.state_counts)
-    mixed &= _comes_back(path, scout_key, last.states[:SCOUTS], last.tally, last.length)
-    return Tempered(last.tally, last.states, last.domains, last.spent, mixed)
+    is_sound = last.tally.log_z_error <= max(1, LARGEST_LOG_Z_ERROR * variables.size)
+    is_sound &= _comes_back(path, scout_key, last.states[:SCOUTS], last.tally, last.length)
+    return Tempered(last.tally, last.states, last.domains, last.spent, is_sound)
 
 
 def island_shape(count: int) -> tuple[int, int]:
@@ -162,14 +168,6 @@ def _measured(
 def stepped(chains: Chains, domains: Domains, key: Array, states: States, sweeps: Count) -> States:
     move_key, key = jax.random.split(key)
     return chains.run(key, domains.moved(chains, move_key, states, 2 + 2 * sweeps), sweeps)
-
-
-def _agree(tally: Tally, chains: int, counts: np.ndarray) -> Flag:
-    """Few chains may be further apart, by as much as four independent draws of each would."""
-    probs: Marginals = tally.marginals
-    noise = expected_error(probs * (1 - probs) / (4 * chains * tally.count), counts)
-    close = tally.log_z_error <= max(1, LARGEST_LOG_Z_ERROR * len(counts))
-    return close & (tally.error(counts) <= jnp.maximum(LARGEST_ERROR, noise))
 
 
 def _comes_back(path: Path, key: Array, states: States, tally: Tally, length: Count) -> Flag:
