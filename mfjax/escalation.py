@@ -86,7 +86,7 @@ def _is_at_hand(request: Request) -> bool:
     )
 
 
-def _places(marks: Array) -> list[Place]:
+def _places(marks: Array | np.ndarray) -> list[Place]:
     return list(map(tuple, np.argwhere(np.asarray(marks)).tolist()))
 
 
@@ -109,9 +109,9 @@ def _with_members(whole: PyTree[Array], members: dict[Place, PyTree[Array]]) -> 
         index = tuple(np.array(list(members)).T)
         if is_traced((leaf, parts)):
             return leaf.at[index].set(jnp.stack(parts))
-        leaf = np.array(leaf)  # JAX would compile for each count of members
-        leaf[index] = parts
-        return jax.device_put(leaf)
+        host = np.array(leaf)  # JAX would compile for each count of members
+        host[index] = parts
+        return jax.device_put(host)
 
     return jax.tree.map(put, whole, *members.values()) if members else whole
 

@@ -119,3 +119,10 @@ assert result.converged and result.mean.dtype == "float32"
 assert all(jax.config.values[name] == value for name, value in before.items())
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_solution_with_negative_entropy_is_reported():
+    with pytest.warns(mf.ConvergenceWarning, match="outside its range on 1 of 2"):
+        h, w = oracles.glass(40, 1.0)
+        result = mf.infer(mf.Ising(h, np.stack([w / 2, 4 * w])), mf.TAP())
+    assert result.converged.all() and result.in_range.tolist() == [True, False]

@@ -21,8 +21,8 @@ from mfjax.learning.population import Population, rebalanced
 from mfjax.learning.scouts import Scouts, Territory
 from mfjax.learning.sums import Rows
 from mfjax.learning.weighted_rows import WeightedRows
+from mfjax.methods.gibbs.annealing import cooled_draws
 from mfjax.methods.gibbs.chains import Chains
-from mfjax.sampling import annealed_states
 
 ROUNDS = ((0.05, 1500), (0.02, 1500), (0.01, 3000))  # the rate and the steps of each
 GOAL = 0.25  # the share of the tolerated error at which matching ends
@@ -143,10 +143,10 @@ def _match(
 def _check(key: Array, model: Pairwise, rows: Rows, territory: Territory) -> tuple[Moments, Array]:
     """Return the moments of two sets of chains, and the share of the scouts that never come home.
 
-    One set starts from the data, and the other is annealed as in `sample`.
+    One set starts from the data, and the other is annealed from the fields alone.
     """
     chains, (anneal_key, key) = Chains(model.lower().given()), jax.random.split(key)
-    cooled = annealed_states(anneal_key, chains, len(rows), SETTLING_SWEEPS)
+    cooled = cooled_draws(chains.system, anneal_key, len(rows), SETTLING_SWEEPS)
     sweeps, centre = SETTLING_SWEEPS + MEASURED_SWEEPS, territory.frame.mean
 
     def step(index: Array, carry: tuple[Rows, Scouts, tuple]) -> tuple[Rows, Scouts, tuple]:

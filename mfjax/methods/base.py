@@ -217,9 +217,9 @@ def as_seed(seed: Seed) -> Seed:
 def as_key(seed: Seed) -> Array:
     """On the CPU, Philox is three times quicker than JAX's default, both to run and to compile."""
     if jnp.ndim(seed) or jax.dtypes.issubdtype(jnp.result_type(seed), jax.dtypes.prng_key):
-        words = jax.random.key_data(seed)  # type: ignore[arg-type]
+        words = jax.random.key_data(seed)
         seed = reduce(lambda total, word: total * np.uint32(0x9E3779B9) + word, list(words))
-    return jax.random.key(seed, impl="philox2x32")  # type: ignore[arg-type]
+    return jax.random.key(seed, impl="philox2x32")
 
 
 @standard_promotion()

@@ -3,21 +3,36 @@
 It starts plain, and is damped once it oscillates or stalls. What still stalls goes on with
 Anderson extrapolation, and then with beliefs that lag behind their messages: a double loop run as
 one, whose inner problem is convex, so that it reaches minima that propagation is repelled from.
+Last, a small network that only creeps towards a tight tolerance is finished by Newton's method.
 """
 
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from mfjax.arrays import Flag, Scalar, Vector, einsum, finite_part, inner, largest, matmul, select
+from mfjax.arrays import (
+    Flag,
+    Scalar,
+    Vector,
+    einsum,
+    finite_part,
+    inner,
+    largest,
+    matmul,
+    select,
+    varying_alike,
+)
+from mfjax.solve.batch import matrix_of
 from mfjax.solve.fixed_point import NUDGE, StepInfo, search
 from mfjax.solve.implicit import Root, Stopping
 from mfjax.solve.loop import anywhere
 from mfjax.solve.matrices import positive_inverse
+from mfjax.solve.rules import one_by_one
 
 # Steps in which the residual must halve, or else the next scheme takes over.
 PLAIN_PATIENCE, DAMPED_PATIENCE, EXTRAPOLATED_PATIENCE = 50, 200, 600
@@ -27,6 +42,8 @@ STRIDE = 5  # steps between extrapolations
 LAGS = (0.0, 2.0, 4.0)  # in units of a variable's weighted_degree
 LONGEST_JUMP = 1.0
 FURTHEST_LAG = 10.0
+TIGHT, CLOSE = 1e-6, 1e-3  # the tolerance that needs Newton's method, and the residual to start at
+MAX_NEWTON, NEWTON_STEPS = 2048, 300  # messages, and the steps that are kept for it
 
 
 class Network(Protocol):
@@ -109,19 +126,25 @@ def propagate(
     )
     if network.is_forest or stopping.max_steps <= DAMPED_PATIENCE:
         return root
-    stuck = ~root.converged & (root.steps + STRIDE <= stopping.max_steps) & (root.residual < high)
+    has_newton = stopping.tol < TIGHT and start.size <= MAX_NEWTON
+    has_newton &= start.dtype.itemsize == 8 and stopping.max_steps > 4 * NEWTON_STEPS
+    last_step = stopping.max_steps - NEWTON_STEPS * has_newton
+    stuck = ~root.converged & (root.steps + STRIDE <= last_step) & (root.residual < high)
 
     def extrapolate() -> Root:
         field = network.field(root.state)
         past = jnp.zeros((window(start.size), start.size + field.size), start.dtype)
         first = _Extrapolated(root.state, field, past, past, jnp.int32(0), progress, high, ~stuck)
-        strides = stopping._replace(max_steps=(stopping.max_steps - root.steps) // STRIDE - 1)
+        strides = stopping._replace(max_steps=(last_step - root.steps) // STRIDE - 1)
         found = search(
             lambda p: partial(_extrapolated, network_of(p)), problem, first, strides, nudge
         )
         return select(stuck, found._replace(steps=root.steps + STRIDE * (found.steps + 1)), root)
 
-    return lax.cond(anywhere(stuck), extrapolate, lambda: root)
+    root = lax.cond(anywhere(stuck), extrapolate, lambda: root)
+    if has_newton:
+        return one_by_one(partial(_finished, network_of, stopping.tol))(problem, root)
+    return root
 
 
 def blend(old: Vector, new: Vector, rate: float | Scalar) -> Vector:
@@ -208,6 +231,43 @@ def _extrapolated(network: Network, old: _Extrapolated, info: StepInfo) -> _Extr
     progress = progress._replace(mark=jnp.where(give_up, jnp.inf, progress.mark))
     messages, field = point[:size].reshape(messages.shape), point[size:].reshape(field.shape)
     return _Extrapolated(messages, field, points, moves, level, progress, residual, old.stuck)
+
+
+def _finished(
+    network_of: Callable[[PyTree], Network], tol: float, problem: PyTree, root: Root
+) -> Root:
+    """Strong loops have hundreds of slow modes, far more than an extrapolation can hold."""
+    network, last = network_of(problem), root.steps + NEWTON_STEPS - STRIDE
+
+    def update(messages: Vector) -> Vector:
+        return network.send(messages, network.field(messages))
+
+    def step(old: Root) -> Root:
+        def of_change(change: Vector) -> Vector:
+            return finite_part(update(old.state + change.reshape(old.state.shape))).ravel()
+
+        zero = jnp.zeros_like(old.state.ravel())
+        new, slope = jax.linearize(of_change, zero)
+        move, matrix = new - finite_part(old.state).ravel(), matrix_of(slope, zero, 512 * len(zero))
+        jump = jnp.linalg.solve((1 + tol) * jnp.eye(len(zero)) - matrix.T, move)
+        jump = finite_part(jump / jnp.maximum(1, largest(jump) / LONGEST_JUMP))
+        # A jump against the flow would climb to an unstable solution.
+        jump *= jnp.sign(inner(jump, move))
+        start = old.state + jump.reshape(old.state.shape)
+        before, state = lax.fori_loop(
+            0,
+            STRIDE,
+            lambda _, both: (both[1], blend(both[1], update(both[1]), DAMPED)),
+            (start,) * 2,
+        )
+        residual = network.residual(network.field(before), before, blend(before, state, 1 / DAMPED))
+        return Root(state, old.log_z, residual <= tol, old.steps + STRIDE, residual)
+
+    def is_running(root: Root) -> Flag:
+        return ~root.converged & (root.residual < CLOSE) & (root.steps <= last)
+
+    found = lax.while_loop(is_running, step, varying_alike((root, problem))[0])
+    return select(found.residual < root.residual, found, root)
 
 
 def anderson_jump(

@@ -110,7 +110,8 @@ class Summed(Stage):
             raise TooLargeError(f"{self} would pass its budget.")
 
     def hopeful(self, model: Model) -> "Summed | None":
-        return (inner := self.method.hopeful(model)) and self.replace(method=inner)
+        method = self.method.hopeful(model)
+        return None if method is None else self.replace(method=method)
 
     def tested(self, problem: Problem, init: Start | None, solver: Implicit) -> Result:
         result = self.method.solve(problem, None, solver)
@@ -146,7 +147,7 @@ class Sampled(Stage):
 
     def tested(self, problem: Problem, init: Start | None, solver: Implicit) -> Result:
         result = self.method.solve(problem, init if self.judges else None, solver)
-        if init is None:
+        if init is None or result.log_z_error is None:
             return result
         bound = _lower_bound(*lax.stop_gradient((problem.without_nan(), init.marginals)))
         missed = bound - result.log_z > 1 + 3 * result.log_z_error + 1e-5 * jnp.abs(bound)

@@ -18,6 +18,7 @@ from mfjax.methods.gibbs.chains import Count, systematic_choice
 from mfjax.solve.loop import anywhere
 from mfjax.variables.base import States
 
+ISLANDS = 8
 RUNGS = 64  # of a ladder, between which it is interpolated
 STEP_SWEEPS = 2
 FEWEST_EFFECTIVE = 0.7  # the share of an island under which it is resampled
@@ -125,3 +126,15 @@ def mixed_draws(key: Array, states: States, log_z: Float[Array, " islands"]) -> 
     """Draw as many chains again, from each island by its share of Z, and in no order."""
     weights = jnp.repeat(jax.nn.softmax(log_z), len(states) // len(log_z))
     return take(states, jax.random.permutation(key, systematic_choice(key, weights, len(states))))
+
+
+def island_shape(count: int) -> tuple[int, int]:
+    islands = min(ISLANDS, count)
+    return islands, -(-count // islands)
+
+
+def cooled_draws(system: System, key: Key[Array, ""], count: int, sweeps: int) -> States:
+    """Turn the couplings on in one pass, with no test."""
+    path, (first, second) = Path(system, system.h, 0 * system.h[0]), jax.random.split(key)
+    states, log_z, _ = annealed(path, path.first_ladder(), first, island_shape(count), sweeps)
+    return mixed_draws(second, states, log_z)[:count]

@@ -21,9 +21,9 @@ RELATED = 0.15  # the squared correlation with a domain's seed from which a vari
 
 
 class Domains(NamedTuple):
-    """The last one holds every variable."""
+    """The one after those that were `found` holds every variable."""
 
-    count: Int[Array, ""]
+    found: Int[Array, ""]
     seeds: Int[Array, " domains"]
     likeness: Float[Array, "domains n"]  # of each variable to each seed
 
@@ -43,7 +43,7 @@ class Domains(NamedTuple):
             return variances * (1 - domains.likeness.max(axis=0))
 
         def is_wanted(domains: Domains) -> Bool[Array, ""]:
-            return (left(domains).max() > FROZEN) & (domains.count < len(domains.seeds) - 1)
+            return (left(domains).max() > FROZEN) & (domains.found < len(domains.seeds) - 1)
 
         def add(old: Domains) -> Domains:
             seed = left(old).argmax().astype("int32")
@@ -52,14 +52,16 @@ class Domains(NamedTuple):
             )
             shared = shared.reshape(marginals.shape[1:]).sum(axis=1)
             likeness = finite_part(shared / variances / (shared[seed] / variances[seed]))
-            likeness = old.likeness.at[old.count].set(jnp.minimum(likeness, 1))
-            return Domains(old.count + 1, old.seeds.at[old.count].set(seed), likeness)
+            likeness = old.likeness.at[old.found].set(jnp.minimum(likeness, 1))
+            return Domains(old.found + 1, old.seeds.at[old.found].set(seed), likeness)
 
-        found = lax.while_loop(is_wanted, add, varying_alike(cls.none(variables.size, means.dtype)))
+        last = lax.while_loop(
+            is_wanted, add, varying_alike(Domains.none(variables.size, means.dtype))
+        )
         return cls(
-            found.count,
-            found.seeds.at[found.count].set(variances.argmax().astype("int32")),
-            found.likeness,
+            last.found,
+            last.seeds.at[last.found].set(variances.argmax().astype("int32")),
+            last.likeness,
         )
 
     def moved(self, chains: Chains, key: Key[Array, ""], states: States, most: Count) -> States:
@@ -73,7 +75,7 @@ class Domains(NamedTuple):
         )
 
         def move(index: Array, old: tuple[States, Array]) -> tuple[States, Array]:
-            (states, logs), domain = old, (first + index) % (self.count + 1)
+            (states, logs), domain = old, (first + index) % (self.found + 1)
             noise = jax.random.uniform(
                 jax.random.fold_in(key, index), (3, len(states), 1), logs.dtype
             )
@@ -82,7 +84,7 @@ class Domains(NamedTuple):
             other = (own + 1 + (noise[0] * others).astype("int32")) % (others + 1)
             # Half the chains leave to other domains the variables that are more like those.
             inside = (self.likeness[domain] > RELATED) & ((nearest == domain) | (noise[1] < 0.5))
-            inside = (inside | (domain == self.count)) & allowed[own[:, 0]] & allowed[other[:, 0]]
+            inside = (inside | (domain == self.found)) & allowed[own[:, 0]] & allowed[other[:, 0]]
             swapped = jnp.where(
                 inside & ((numbers == own) | (numbers == other)), own + other - numbers, numbers
             )
@@ -91,5 +93,5 @@ class Domains(NamedTuple):
             is_taken = noise[2, :, 0] < jax.nn.sigmoid(new_logs - logs)
             return jnp.where(is_taken[:, None], new, states), jnp.where(is_taken, new_logs, logs)
 
-        moves = jnp.minimum(self.count + (self.count > 1), most)
+        moves = jnp.minimum(self.found + (self.found > 1), most)
         return lax.fori_loop(0 * moves, moves, move, (states, chains.log_weights(states)))[0]

@@ -22,7 +22,7 @@ class Islands(NamedTuple):
 class Tally(NamedTuple):
     """Means that weigh each island by its Z, and spreads that do not."""
 
-    count: Int[Array, ""]
+    islands: Int[Array, ""]
     total: Scalar  # ln Σ Z
     concentration: Scalar  # Σ share², the inverse of the islands that count
     weighted: Marginals
@@ -44,8 +44,8 @@ class Tally(NamedTuple):
         )
 
     def merged(self, other: Self) -> "Tally":
-        total, count = jnp.logaddexp(self.total, other.total), self.count + other.count
-        share, part = jnp.exp(other.total - total), (other.count / count).astype(total.dtype)
+        total, count = jnp.logaddexp(self.total, other.total), self.islands + other.islands
+        share, part = jnp.exp(other.total - total), (other.islands / count).astype(total.dtype)
         gaps = jax.tree.map(jnp.subtract, other.centres, self.centres)
         return Tally(
             count,
@@ -55,7 +55,7 @@ class Tally(NamedTuple):
             self.energies + share * (other.energies - self.energies),
             jax.tree.map(lambda old, gap: old + part * gap, self.centres, gaps),
             jax.tree.map(
-                lambda a, b, gap: a + b + gap**2 * part * self.count,
+                lambda a, b, gap: a + b + gap**2 * part * self.islands,
                 self.squares,
                 other.squares,
                 gaps,
@@ -64,12 +64,12 @@ class Tally(NamedTuple):
 
     @property
     def log_z(self) -> Scalar:
-        return self.total - jnp.log(self.count.astype(self.total.dtype))
+        return self.total - jnp.log(self.islands.astype(self.total.dtype))
 
     @property
     def spread(self) -> Scalar:
         """The standard deviation of an island's ln Z; infinite if one found no possible state."""
-        return jnp.nan_to_num(jnp.sqrt(self.squares[0] / (self.count - 1)), nan=jnp.inf)
+        return jnp.nan_to_num(jnp.sqrt(self.squares[0] / (self.islands - 1)), nan=jnp.inf)
 
     @property
     def log_z_error(self) -> Scalar:
@@ -81,15 +81,15 @@ class Tally(NamedTuple):
 
     def error(self, counts: np.ndarray) -> Scalar:
         """Estimate the mean error of the marginals."""
-        share = 1 / self.count + self._trust * (self.concentration - 1 / self.count)
+        share = 1 / self.islands + self._trust * (self.concentration - 1 / self.islands)
         return expected_error(
-            self.squares[1] / (self.count - 1) * share.astype(self.total.dtype), counts
+            self.squares[1] / (self.islands - 1) * share.astype(self.total.dtype), counts
         )
 
     @property
     def _trust(self) -> Scalar:
         """In a large model the weights are mostly noise, so they count as far as they beat that."""
-        noise = self.squares[1].sum() / (self.count - 1) * (self.concentration - 1 / self.count)
+        noise = self.squares[1].sum() / (self.islands - 1) * (self.concentration - 1 / self.islands)
         effect = jnp.sum((self.weighted - self.centres[1]) ** 2)
         return jnp.clip(finite_part(1 - noise / effect), 0, 1).astype(effect.dtype)
 

@@ -11,13 +11,12 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from mfjax.arrays import Flag, Vector, finite_part, select, varying_alike
 from mfjax.interactions.system import System
-from mfjax.methods.gibbs.annealing import Ladder, Path, annealed, mixed_draws
+from mfjax.methods.gibbs.annealing import Ladder, Path, annealed, island_shape, mixed_draws
 from mfjax.methods.gibbs.chains import Chains, Count
 from mfjax.methods.gibbs.domains import Domains
 from mfjax.methods.gibbs.tally import Islands, Tally, expected_error
 from mfjax.variables.base import States
 
-ISLANDS = 8
 ROUNDS = 8  # of measurement, before and after the domains are known
 FIRST_SWEEPS = 64  # of annealing
 SPREAD = 0.35  # of the islands' ln Z, past which a longer pass does more than another one
@@ -35,7 +34,7 @@ class Tempered(NamedTuple):
 
     def has_mixed(self, counts: np.ndarray, largest_error: float = LARGEST_ERROR) -> Flag:
         """Few chains may be further apart, by as much as four independent draws of each would."""
-        probs, draws = self.tally.marginals, self.tally.count * island_shape(len(self.states))[1]
+        probs, draws = self.tally.marginals, self.tally.islands * island_shape(len(self.states))[1]
         noise = expected_error(probs * (1 - probs) / (4 * draws), counts)
         return self.is_sound & (self.tally.error(counts) <= jnp.maximum(largest_error, noise))
 
@@ -116,11 +115,6 @@ def tempered(
     return Tempered(last.tally, last.states, last.domains, last.spent, is_sound)
 
 
-def island_shape(count: int) -> tuple[int, int]:
-    islands = min(ISLANDS, count)
-    return islands, -(-count // islands)
-
-
 def _round_sweeps(length: Count) -> Array:
     return jnp.maximum(1, length // (4 * ROUNDS))
 
@@ -136,7 +130,7 @@ def _next_length(length: Array, tally: Tally, left: Array, islands: int) -> Arra
     wanted = jnp.where(
         wanted > longest / 2, longest, jnp.minimum(wanted, 8 * length).astype(length.dtype)
     )
-    pays = (tally.spread > SPREAD) & (longest >= length * jnp.maximum(2, tally.count // islands))
+    pays = (tally.spread > SPREAD) & (longest >= length * jnp.maximum(2, tally.islands // islands))
     return jnp.where(pays, wanted, length)
 
 
@@ -156,13 +150,13 @@ def _measured(
             measure, (carry[0], 0 * carry[0]), jax.random.split(key, ROUNDS)
         )
         found = lax.cond(
-            carry[1].count > 0, lambda: carry[1], lambda: Domains.among(variables, means)
+            carry[1].found > 0, lambda: carry[1], lambda: Domains.among(variables, means)
         )
         return (states, found), (means, logs)
 
     first = varying_alike((states, Domains.none(variables.size, states.dtype)))
     (states, domains), (means, logs) = lax.scan(half, first, jax.random.split(key))
-    return states, domains, jnp.where(domains.count > 0, means[1], means.mean(axis=0)), logs[1]
+    return states, domains, jnp.where(domains.found > 0, means[1], means.mean(axis=0)), logs[1]
 
 
 def stepped(chains: Chains, domains: Domains, key: Array, states: States, sweeps: Count) -> States:
