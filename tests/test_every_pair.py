@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.special import entr
 
 import mfjax as mf
 from tests import oracles
@@ -123,6 +124,7 @@ def test_float32_evidence_jit_a_gradient_and_a_large_offset(method, kind):
     assert result.converged and result.marginals.dtype == np.float32
     assert_allclose(result.marginals, exact(1)[1].marginals, atol=atol)
     assert_allclose(result.log_z, exact(1)[1].log_z, atol=atol)
+    assert_allclose(result.entropy, entr(exact(1)[1].p).sum(), atol=2.5 * atol)
     assert_allclose(slope, oracles.slope(lambda t: exact(t)[0], 1, 1), atol=2.5 * atol)
     assert (far.marginals == result.marginals).all() and far_slope == slope
     assert_allclose(far.log_z, 1e7 + result.log_z, atol=1)

@@ -126,8 +126,8 @@ def propagate(
     )
     if network.is_forest or stopping.max_steps <= DAMPED_PATIENCE:
         return root
-    has_newton = stopping.tol < TIGHT and start.size <= MAX_NEWTON
-    has_newton &= start.dtype.itemsize == 8 and stopping.max_steps > 4 * NEWTON_STEPS
+    is_tight = start.dtype == jnp.float64 and stopping.tol < TIGHT
+    has_newton = is_tight and start.size <= MAX_NEWTON and stopping.max_steps > 4 * NEWTON_STEPS
     last_step = stopping.max_steps - NEWTON_STEPS * has_newton
     stuck = ~root.converged & (root.steps + STRIDE <= last_step) & (root.residual < high)
 

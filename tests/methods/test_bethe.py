@@ -169,3 +169,11 @@ def test_just_below_the_critical_point_it_still_orders():
     hot, cold = mf.infer(mf.SparseIsing(np.zeros(12), edges, w), mf.Bethe()).mean
     assert_allclose(hot, 0, atol=1e-6)
     assert abs(cold).min() > 0.1
+
+
+@pytest.mark.float64
+def test_strong_loops_reach_the_default_tolerance():
+    edges, rng = oracles.grid_edges(8, 8), np.random.default_rng(1)
+    h, w = rng.uniform(-1, 1, 64), rng.uniform(-10, 10, len(edges))
+    result = mf.infer(mf.SparseIsing(h, edges, w), mf.TreeReweighted())
+    assert result.converged and result.log_z > oracles.strip_log_z(h, w, 8, 8)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mfjax.arrays import einsum, matmul, take
+from mfjax.arrays import einsum, finite_part, inner, matmul, take
 from mfjax.interactions.base import ExactEngine
 from mfjax.interactions.system import System
 from mfjax.solve.blocks import Block, ExactAnswer, Tally, choose_in_blocks, spin_states, sum_blocks
@@ -27,6 +27,11 @@ def solve(system: System) -> ExactAnswer:
     )
     log_z, energy, (marginals, *joints) = sum_blocks(*_blocks(system, scopes))
     stacks = [joint.reshape(len(s), *[2] * s.shape[1]) for joint, s in zip(joints, scopes[1:])]
+    if narrow:  # which saves a pass over all the states
+        tables = system.variables.log_table(system.h), *system.couplings.log_tables()
+        energy = sum(
+            map(inner, (marginals, *stacks), map(finite_part, tables)), jnp.zeros_like(log_z)
+        )
     return ExactAnswer(
         log_z, energy, marginals, system.couplings.arranged(marginals, stacks) if narrow else None
     )
