@@ -167,13 +167,13 @@ def potts_grids(rng, count, side=24, states=3):
 
 
 FAMILIES = {
-    "Three ordered domains": domains,
-    "Hopfield nets": hopfield,
-    "Blocks of glass": blocks,
-    "Cold glasses": cold_glasses,
-    "Frustrated grids": frustrated_grids,
-    "Ordered grids with seams": ordered_grids,
-    "Codes": codes,
-    "Dense Potts models": potts,
-    "Potts grids with seams": potts_grids,
+    "Three ordered domains": (domains, 29),
+    "Hopfield nets": (hopfield, 29),
+    "Blocks of glass": (blocks, 29),
+    "Cold glasses": (cold_glasses, 29),
+    "Frustrated grids": (frustrated_grids, 12),
+    "Ordered grids with seams": (ordered_grids, 12),
+    "Codes": (codes, 20),
+    "Dense Potts models": (potts, 29),
+    "Potts grids with seams": (potts_grids, 12),
 }

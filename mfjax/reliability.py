@@ -7,8 +7,8 @@ from jax import lax
 from jaxtyping import Array, Float
 from numpy.typing import ArrayLike
 
-from mfjax.arrays import standard_promotion
-from mfjax.dispatch import prepare
+from mfjax.arrays import finite_part, standard_promotion
+from mfjax.dispatch import Query, Request, prepare, run
 from mfjax.failures import STOPPING, warn_of_failures
 from mfjax.inference import solve_batch
 from mfjax.methods.base import Method, Result, Start, marginal_error
@@ -16,7 +16,11 @@ from mfjax.methods.bethe import Bethe
 from mfjax.methods.default.choice import second_opinion
 from mfjax.methods.default.method import Default
 from mfjax.methods.exact.method import Exact
+from mfjax.methods.mixtures.clamped import Clamped
 from mfjax.models.base import Model
+from mfjax.solve.batch import map_in_pieces
+
+PROBES = 16
 
 
 def estimate_error(
@@ -57,6 +61,9 @@ def errors_of(
         method, solver, request = prepare(model, second_opinion(model.outline, budget), evidence)
         judged = Start(results[-1].marginals) if isinstance(method, Default) else None
         opinion = solve_batch(method, solver, lax.stop_gradient(request._replace(init=judged)))
+        if not is_exact(method) and opinion.error is None:  # there are no chains to ask
+            request = lax.stop_gradient(request._replace(init=Start(opinion.marginals)))
+            opinion = opinion.replace(error=run(_ClampingChange(method, solver), request))
     opinion = opinion.replace(method=None)
     return [_distance(model.state_counts, result.marginals, opinion) for result in results]
 
@@ -71,3 +78,22 @@ def _distance(counts: np.ndarray, marginals: Array, opinion: Result) -> Array:
     is_noise = opinion.log_z_error is not None and opinion.converged & (opinion.log_z_error >= 0)
     cleared = jnp.sqrt(jnp.maximum(distance**2 - opinion.error**2, (opinion.error / 2) ** 2))
     return jnp.where(is_noise, cleared, jnp.hypot(distance, opinion.error))
+
+
+class _ClampingChange(Query):
+    """Clamping a variable cuts the loops through it, which cause most of its own error."""
+
+    def answer(self, request: Request) -> Array:
+        (problem, init, _), clamped = request, Clamped(self.method, 1)
+        assert init is not None
+        model = problem.model
+
+        def change(variable: Array) -> Array:
+            found = clamped.at(variable[None], problem, init, self.solver).marginals
+            return jnp.abs(found - init.marginals)[variable].mean()
+
+        probes = jnp.asarray(np.random.default_rng(0).permutation(model.size)[:PROBES])
+        return finite_part(map_in_pieces(change, probes, clamped.workspace(model))).mean()
+
+    def workspace(self, request: Request) -> int:
+        return PROBES * Clamped(self.method, 1).workspace(request.problem.model)

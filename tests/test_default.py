@@ -132,3 +132,15 @@ def test_on_small_models_the_estimate_is_the_error():
         estimate, result = (f(mf.Ising(h, w), mf.TAP()) for f in (mf.estimate_error, mf.infer))
     assert_allclose(estimate, error(result, [oracles.ising(*pair).mean for pair in zip(h, w)]))
     assert jax.jit(mf.estimate_error)(mf.Ising(h[0], w[0])) == 0
+
+
+def test_matchings_are_judged_by_clamping():
+    weights = np.random.default_rng(0).random((5, 5))
+    model = mf.Matchings(weights)
+    true = np.abs(mf.infer(model, mf.Bethe()).mean - oracles.matchings(weights, model.perfect)[1])
+    assert true.mean() / 3 < mf.estimate_error(model, budget=0) < 3 * true.mean()
+
+
+def test_a_gradient_without_jit_takes_only_the_stages_that_it_needs():
+    slope = jax.grad(lambda h: mf.infer(mf.Ising(h, W[0])).log_z)(H[0])
+    assert_allclose(slope, MEAN[0], atol=0.01)

@@ -4,7 +4,7 @@ import numpy as np
 
 import mfjax as mf
 from benchmarks import problems
-from benchmarks.measure import glass, ms, warm
+from benchmarks.measure import glass, ms, seconds, warm
 
 METHODS = [mf.Naive(), mf.TAP(), mf.Plefka(3), mf.AdaptiveTAP(), mf.Bethe(), mf.Gibbs(), None]
 
@@ -33,8 +33,7 @@ def rows(settings):
         cells = {"Model": kind}
         for method in METHODS:
             cells[method.name if method else "default"] = cell(model, method, truth)
-        estimate = mf.estimate_error(model)
-        yield cells | {"Its estimate": f"{estimate:.0e}", "Chosen": mf.infer(model).method.name}
+        yield cells | {"Chosen": mf.infer(model).method.name}
 
 
 def cell(model, method, truth):
@@ -47,6 +46,7 @@ def cell(model, method, truth):
     ):
         return "–"
     result = mf.infer(model, method)
-    (time,) = warm(lambda: mf.infer(model, method), budget=0.2)
+    if (time := seconds(lambda: mf.infer(model, method))) < 0.2:
+        (time,) = warm(lambda: mf.infer(model, method), budget=0.2)
     text = f"{np.mean(problems.error(result, truth)):.1e}, {ms(time)}"
     return text if result.converged else f"({text})"

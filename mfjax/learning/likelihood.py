@@ -25,7 +25,7 @@ from mfjax.failures import warn_of_failures
 from mfjax.learning.sums import BLOCK_ROWS, Rows, map_rows
 from mfjax.methods.base import Method, Result
 from mfjax.methods.compatibility import check_types
-from mfjax.methods.default.choice import BUDGET
+from mfjax.methods.default.choice import exact_reach
 from mfjax.methods.exact.method import Exact
 from mfjax.methods.plefka.method import Naive
 from mfjax.models.base import Model
@@ -33,7 +33,6 @@ from mfjax.models.problem import Problem, as_evidence
 from mfjax.solve.batch import MAP_AXES, batch_count, map_in_pieces
 from mfjax.solve.loop import anywhere
 from mfjax.solve.memory import piece_bytes
-from mfjax.tuning import WORK_A_SECOND
 
 MAX_COMPLETIONS = 256  # of a row, up to which its missing values are summed over one by one
 LARGEST_ERROR = 1e-3  # of a sampler's ln Z for each variable, and at least 1
@@ -46,6 +45,7 @@ def log_likelihood(
     """Return ln p of each row of `data` (..., rows, N), with ln Z from `method`.
 
     NaN marks a value that is missing, or a hidden variable: it is summed over, by `method` too.
+    The default method and its `budget` are those of `infer`.
     Rows on which inference fails give NaN. No row's answer depends on the other rows.
     """
     check_types(model, method)
@@ -53,8 +53,10 @@ def log_likelihood(
     batch_count((model, rows), (model.ranks, 2))
     exact_sums = method in (None, Exact())
     # An error of ln Z counts in full, so the sum is exact wherever that can be afforded.
-    is_exact = method is budget is None and Exact().fits(model.outline, WORK_A_SECOND * BUDGET)
-    method, solver, request = prepare(model, Exact() if is_exact else method, budget=budget)
+    is_exact = method is None and Exact().fits(model.outline, exact_reach(model.outline, budget))
+    method, solver, request = prepare(
+        model, Exact() if is_exact else method, budget=None if is_exact else budget
+    )
     # ln Z is mapped over the model's batch axes alone, whatever those of the data.
     total = escalated(_LogZ(method, solver), request)
     query = _ClampedLogZ(method, solver, has_gaps(model, rows), exact_sums)

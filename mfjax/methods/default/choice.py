@@ -36,21 +36,14 @@ def default_method(
     outline: Outline, budget: float | None = None, solves: float = 1, restarts: int = 0
 ) -> Method:
     """Return `Exact` where `solves` of it fit the budget, and otherwise the stages to try."""
-    if budget is not None and (
-        is_traced(budget) or not isinstance(budget, numbers.Real) or not 0 <= budget < math.inf
-    ):
-        raise ValueError(f"budget must be a plain number of seconds, such as 10.0, not {budget!r}.")
+    _work(budget)  # which checks it, before it is hashed
     return _default(outline, budget, solves, restarts)
 
 
 @lru_cache(64)
 def _default(outline: Outline, budget: float | None, solves: float, restarts: int) -> Method:
-    work, couplings = WORK_A_SECOND * (BUDGET if budget is None else budget), outline.couplings
-    reach = first_reach = min(MAX_WORK, work / solves)
-    if budget is None:
-        # Approximations are far less dependable on sparse models, so exactness is worth more.
-        reach, first_reach = (reach, QUICK_WORK) if couplings.is_dense else (MAX_WORK,) * 2
-    if Exact().fits(outline, first_reach):
+    work, reach, couplings = _work(budget), exact_reach(outline, budget, solves), outline.couplings
+    if Exact().fits(outline, QUICK_WORK if budget is None and couplings.is_dense else reach):
         return Exact()
     if not couplings.HAS_MEAN_FIELD or couplings.is_forest:
         return Bethe()
@@ -66,14 +59,21 @@ def _default(outline: Outline, budget: float | None, solves: float, restarts: in
 @lru_cache(64)
 def second_opinion(outline: Outline, budget: float | None) -> Method:
     """Return stages that owe nothing to the answer that they judge, with the sampler first."""
-    work = WORK_A_SECOND * (BUDGET if budget is None else budget)
-    if not isinstance(
-        default := default_method(outline, budget or BUDGET * (budget is None)), Default
-    ):
+    if Exact().fits(outline, exact_reach(outline, budget)):
+        return Exact()
+    if not isinstance(default := default_method(outline, budget), Default):
         return default
+    work = _work(budget)
     sampled = [s.replace(judges=True) for s in _sampled(outline, work, SECOND_SEED, SECOND_GOAL)]
     others = [*_regions(outline, work / 2), *_mixed(outline, work, 1)]
     return Default((*(sampled or default.stages[:1]), *others))
+
+
+def exact_reach(outline: Outline, budget: float | None, solves: float = 1) -> float:
+    """Approximations are far less dependable on sparse models, so exactness is worth more there."""
+    if budget is None and not outline.couplings.is_dense:
+        return MAX_WORK
+    return min(MAX_WORK, _work(budget) / solves)
 
 
 def exact_if_affordable(exact: Exact, outline: Outline, evidence: Evidence) -> Exact | None:
@@ -83,7 +83,15 @@ def exact_if_affordable(exact: Exact, outline: Outline, evidence: Evidence) -> E
 
 
 def affordable_chains(outline: Outline, sweeps: int) -> int:
-    return _chains(WORK_A_SECOND * BUDGET / 4 / sweeps / outline.couplings.sweep_work)
+    return _chains(_work(None) / 4 / sweeps / outline.couplings.sweep_work)
+
+
+def _work(budget: float | None) -> float:
+    if budget is None:
+        return WORK_A_SECOND * BUDGET
+    if is_traced(budget) or not isinstance(budget, numbers.Real) or not 0 <= budget < math.inf:
+        raise ValueError(f"budget must be a plain number of seconds, such as 10.0, not {budget!r}.")
+    return WORK_A_SECOND * float(budget)
 
 
 def _chains(count: float) -> int:
