@@ -28,7 +28,8 @@ from mfjax.solve.devices import on_each_device
 from mfjax.solve.implicit import default_tol
 from mfjax.solve.memory import require_memory
 from mfjax.solve.solvers import Implicit, Solver, Unrolled
-from mfjax.solve.streaming import run_batch
+from mfjax.solve.streaming import PATIENCE, run_batch
+from mfjax.tuning import WORK_A_SECOND
 
 
 class Request(NamedTuple):
@@ -56,6 +57,10 @@ class Query(Module):
         """Return a query that a plain call tries first: see `Method.hopeful`."""
         method = self.method.hopeful(model)
         return None if method is None else self.replace(method=method)
+
+    def work(self, model: Model) -> float:
+        """Estimate one member's time: see `Method.work`."""
+        return 0
 
     def workspace(self, request: Request) -> int:
         """Estimate the bytes that one member takes."""
@@ -121,12 +126,15 @@ def _launch(query: Query, request: Request) -> PyTree:
     """The batch is compiled whole, or for threads, or to be streamed."""
     model, evidence = request.problem[:2]
     alone = model.offset.size == 1 and (evidence is None or evidence.size == model.size)
-    if alone and request.init is None and request.data is None:
+    seconds = query.work(model) / WORK_A_SECOND
+    if alone and request.init is None and request.data is None and seconds < PATIENCE:
         return _compiled(query, request)
     request = numbered(query, request) if query.is_random else request
     check_compatible(model.outline, query.method)
     sizes = query.workspace(request), query.answer_size(request) * model.dtype.itemsize
-    return run_batch(lambda part: _compiled(query, part), request, query.ranks(request), *sizes)
+    return run_batch(
+        lambda part: _compiled(query, part), request, query.ranks(request), *sizes, seconds
+    )
 
 
 def numbered(query: Query, request: Request) -> Request:

@@ -15,7 +15,7 @@ from mfjax.methods.base import Result, Start
 from mfjax.methods.compatibility import is_compatible
 from mfjax.methods.default.method import Default, better, numbered
 from mfjax.methods.default.stages import GOOD, Stage
-from mfjax.progress import progress_bar
+from mfjax.progress import LESS, progress_bar
 from mfjax.solve.batch import member_at
 from mfjax.solve.streaming import on_threads, thread_count
 
@@ -80,10 +80,8 @@ def run_as_chosen(query: Query, request: Request, chosen: Callable[[], Result]) 
 def _is_at_hand(request: Request) -> bool:
     """Under `grad` alone the values are known, but not under `jit` or `vmap`."""
     leaves = jax.tree.leaves(request)
-    traced = (leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer))
-    return all(t.to_concrete_value() is not None for t in traced) and not any(
-        map(is_sharded, leaves)
-    )
+    known = (x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x for x in leaves)
+    return all(leaf is not None and not is_sharded(leaf) for leaf in known)
 
 
 def _places(marks: Array | np.ndarray) -> list[Place]:
@@ -93,7 +91,7 @@ def _places(marks: Array | np.ndarray) -> list[Place]:
 def _for_each(
     attempt: Callable[[Place], None], places: list[Place], stage: Stage, request: Request
 ) -> None:
-    label = f"{stage.method.name} on {len(places):,} (a lower budget takes less)"
+    label = f"{stage.method.name} on {len(places):,} ({LESS})"
     with progress_bar(label, len(places) if len(places) > 1 else None, bool(places)) as advance:
 
         def step(place: Place) -> None:
@@ -119,9 +117,8 @@ def _with_members(whole: PyTree[Array], members: dict[Place, PyTree[Array]]) -> 
 @jax.jit
 @standard_promotion()
 def _where_passed(passed: Array, values: Array, converged: Array) -> tuple[Array, Array]:
-    return or_nan(
-        passed.reshape(passed.shape + (1,) * (values.ndim - passed.ndim)), values
-    ), passed & converged
+    marks = passed.reshape(passed.shape + (1,) * (values.ndim - passed.ndim))
+    return or_nan(marks, values), passed & converged
 
 
 _better, _numbered = (jax.jit(standard_promotion()(f)) for f in (better, numbered))

@@ -73,6 +73,9 @@ def solve_batch(method: Method, solver: Solver, request: Request) -> Result:
 
 
 class _Inference(Query):
+    def work(self, model: Model) -> float:
+        return self.method.work(model)
+
     def answer(self, request: Request) -> Result:
         problem, init, _ = request
         result, constant = self.method.solve(problem, init, self.solver), problem.system().constant

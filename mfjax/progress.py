@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import Progress
 
+LESS = "a lower budget, or a cheaper method, takes less"
+
 
 @contextmanager
 def progress_bar(label: str, total: int | None, wanted: bool) -> Iterator[Callable[[float], None]]:

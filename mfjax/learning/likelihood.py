@@ -170,6 +170,9 @@ def row_conditionals(model: Model, rows: Rows) -> Float[Array, " rows"]:
 
 
 class _LogZ(Query):
+    def work(self, model: Model) -> float:
+        return self.method.work(model)
+
     def answer(self, request: Request) -> Result:
         result = solve_member(self.method, request.problem, request.init)
         if result.log_z_error is not None:

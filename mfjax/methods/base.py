@@ -158,6 +158,10 @@ class Method(Module):
         """Estimate the numbers that one member takes, besides the model itself."""
         return 16 * int(outline.variables.state_counts.sum())
 
+    def work(self, model: Model) -> float:
+        """Estimate one member's time in the unit of `Exact`, to show progress; 0 if unknown."""
+        return 0
+
     def workspace(self, model: Model) -> int:
         """Estimate the bytes that one member takes."""
         return self.entries(model.outline) * model.dtype.itemsize + 2 * model.member_bytes

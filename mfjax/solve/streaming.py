@@ -10,11 +10,13 @@ import numpy as np
 from jaxtyping import PyTree
 
 from mfjax.arrays import byte_count, is_sharded, is_traced
+from mfjax.progress import LESS, progress_bar
 from mfjax.solve.batch import batch_count, batch_shape, owns_first_axis, piece_starts
 from mfjax.solve.memory import device_bytes, piece_bytes, require_memory, stays_on_host
 from mfjax.solve.process import core_count
 from mfjax.tuning import THREAD_BYTES
 
+PATIENCE, MAX_REPORTS = 5, 1000  # the seconds from which a job shows its progress, and how often
 ALIGNMENT = 64  # bytes, at which the CPU takes an array from NumPy without a copy
 
 
@@ -24,8 +26,12 @@ def run_batch(
     ranks: PyTree[int],
     workspace: int,
     answer_bytes: int,
+    seconds: float = 0,
 ) -> PyTree:
-    """Call a compiled function of a batch: whole, on several threads, or streamed from the host."""
+    """Call a compiled function of a batch: whole, on several threads, or streamed from the host.
+
+    The sizes and the expected `seconds` are those of one member.
+    """
     leaves, on_cpu = jax.tree.leaves(tree), jax.default_backend() == "cpu"
     if is_traced(leaves) or any(map(is_sharded, leaves)):
         return function(tree)
@@ -35,8 +41,14 @@ def run_batch(
         require_memory(count * answer_bytes, "The answer", "Take the batch in parts.", host=True)
         pieces = -(-(byte_count(leaves) + count * answer_bytes) // piece_bytes())
         return stream(function, tree, ranks, pieces, threads)
+    has_room = 4 * count * answer_bytes <= device_bytes()
+    if on_cpu and has_room and count * seconds >= PATIENCE:
+        pieces = int(min(count, MAX_REPORTS, threads * -(-count * seconds // PATIENCE)))
+        label = f"Solving {count:,} ({LESS})"
+        with progress_bar(label, 1 if pieces > 1 else None, True) as advance:
+            return jax.device_put(stream(function, tree, ranks, pieces, threads, advance))
     threads = min(threads, count, count * workspace // THREAD_BYTES)
-    if not on_cpu or threads < 2 or 4 * count * answer_bytes > device_bytes():
+    if not on_cpu or threads < 2 or not has_room:
         return function(tree)
     return jax.device_put(stream(function, tree, ranks, threads, threads))
 

@@ -5,13 +5,13 @@ Work is counted in the unit of `Exact`, an enumerated state, by costs that were 
 
 import math
 import numbers
-from collections.abc import Iterator
 from functools import lru_cache
 
 from mfjax.arrays import is_traced
 from mfjax.methods.adaptive_tap import AdaptiveTAP
 from mfjax.methods.base import Method
 from mfjax.methods.bethe import Bethe
+from mfjax.methods.compatibility import is_compatible
 from mfjax.methods.default.method import Default
 from mfjax.methods.default.stages import Mixed, Regions, Sampled, Single, Stage, Summed
 from mfjax.methods.edge_deletion import STEP_WORK, EdgeDeletion
@@ -47,9 +47,10 @@ def _default(outline: Outline, budget: float | None, solves: float, restarts: in
         return Exact()
     if not couplings.HAS_MEAN_FIELD or couplings.is_forest:
         return Bethe()
-    single = Single(_approximation(outline, work / solves / 50)[0], FIRST_STEPS)
+    cheapest, cost = _approximation(outline, work / solves / 50)
+    single = Single(cheapest, FIRST_STEPS, int(cost))
     mixed = _mixed(outline, work / solves, restarts)
-    summed = [Summed(Exact(), work=int(reach))] * (reach >= 1)
+    summed = [Summed(Exact(), reach=int(reach))] * (reach >= 1)
     # Chains that move one variable at a time can be stopped by the zeros of tables.
     regions = _regions(outline, work) if couplings.may_forbid else []
     cheap = [*mixed, *summed] if couplings.is_dense else [*summed, *mixed]
@@ -100,23 +101,15 @@ def _chains(count: float) -> int:
 
 def _approximation(outline: Outline, work: float) -> tuple[Method, float]:
     """Return the best one that takes at most this work, or else the cheapest; and its cost."""
-
-    def options() -> Iterator[tuple[Method, float]]:
-        n, couplings, messages = outline.size, outline.couplings, outline.couplings.message_count
-        if couplings.is_dense and isinstance(outline.variables, Spins):
-            yield AdaptiveTAP(), INVERSE_WORK[0] * n**2 + INVERSE_WORK[1] * n**3
-        else:
-            yield Bethe(), MESSAGE_WORK * messages + 10 * couplings.message_entries
-        if couplings.is_dense:
-            states = int(outline.variables.state_counts.sum())
-            yield (
-                TAP(),
-                SPIN_WORK * states
-                + USUAL_STEPS * couplings.sweep_work
-                + couplings.series_entries(2),
-            )
-
-    return next((option for option in options() if option[1] <= work), list(options())[-1])
+    n, couplings = outline.size, outline.couplings
+    best: Method = Bethe()
+    cost = MESSAGE_WORK * couplings.message_count + 10 * couplings.message_entries
+    if couplings.is_dense and isinstance(outline.variables, Spins):
+        best, cost = AdaptiveTAP(), INVERSE_WORK[0] * n**2 + INVERSE_WORK[1] * n**3
+    if not couplings.is_dense or cost <= work and is_compatible(outline, best):
+        return best, cost
+    cost = SPIN_WORK * len(outline.variables.owner) + couplings.series_entries(2)
+    return TAP(), cost + USUAL_STEPS * couplings.sweep_work
 
 
 def _mixed(outline: Outline, work: float, restarts: int) -> list[Stage]:

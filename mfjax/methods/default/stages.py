@@ -58,6 +58,11 @@ class Single(Stage):
 
     SPACING: ClassVar[int] = 2
 
+    cost: int = 0
+
+    def work(self, model: Model) -> float:
+        return self.cost
+
     def tested(self, problem: Problem, init: Start | None, solver: Implicit) -> Result:
         result = self.method.solve(problem, init, solver)
         system, marginals = lax.stop_gradient((problem.without_nan().system(), result.marginals))
@@ -100,13 +105,13 @@ class Mixed(Stage):
 
 
 class Summed(Stage):
-    """Exact, where the member's own evidence leaves at most `work` to do."""
+    """Exact, where the member's own evidence leaves at most `reach` to do."""
 
     method: Exact
-    work: int = 0
+    reach: int = 0
 
     def check(self, outline: Outline) -> None:
-        if not self.method.fits(outline, self.work):
+        if not self.method.fits(outline, self.reach):
             raise TooLargeError(f"{self} would pass its budget.")
 
     def hopeful(self, model: Model) -> "Summed | None":
@@ -119,13 +124,16 @@ class Summed(Stage):
 
 
 class Regions(Stage):
-    """Large regions are enough if smaller ones agree, from the opposite start."""
+    """Large regions are enough if far smaller ones agree, from the opposite start.
+
+    The two share part of their error, so their distance counts twice.
+    """
 
     method: EdgeDeletion
 
     @property
     def smaller(self) -> EdgeDeletion:
-        return self.method.replace(step_work=self.method.step_work // 8)
+        return self.method.replace(step_work=self.method.step_work // 32)
 
     def check(self, outline: Outline) -> None:
         super().check(outline)
@@ -136,7 +144,9 @@ class Regions(Stage):
         result = self.method.solve(problem, None, solver)
         problem, marginals = lax.stop_gradient((problem, result.marginals))
         other = self.smaller.solve(problem, Start(1 - marginals), solver).marginals
-        return result.replace(error=marginal_error(marginals, other, problem.model.state_counts))
+        return result.replace(
+            error=2 * marginal_error(marginals, other, problem.model.state_counts)
+        )
 
 
 class Sampled(Stage):
@@ -144,6 +154,9 @@ class Sampled(Stage):
 
     method: Gibbs
     judges: bool = False  # if so, `init` is the answer to be judged
+
+    def work(self, model: Model) -> float:
+        return self.method.work(model)
 
     def tested(self, problem: Problem, init: Start | None, solver: Implicit) -> Result:
         result = self.method.solve(problem, init if self.judges else None, solver)

@@ -69,6 +69,9 @@ class Exact(Method):
                 "as Bethe() or TAP()."
             )
 
+    def work(self, model: Model) -> float:
+        return 2 ** min(self.engine(model.outline).log2_work, 64)
+
     def entries(self, outline: Outline) -> int:
         return self.engine(outline).entries
 

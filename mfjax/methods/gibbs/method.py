@@ -24,7 +24,7 @@ from mfjax.methods.base import (
 from mfjax.methods.gibbs.chains import Chains
 from mfjax.methods.gibbs.tally import Tally
 from mfjax.methods.gibbs.tempering import Tempered, stepped, tempered
-from mfjax.models.base import Outline
+from mfjax.models.base import Model, Outline
 from mfjax.models.problem import Problem
 from mfjax.solve.rules import custom_jvp
 from mfjax.solve.solvers import Solver
@@ -61,6 +61,9 @@ class Gibbs(Method):
 
     def check(self, outline: Outline) -> None:
         require_mean_field(outline)
+
+    def work(self, model: Model) -> float:
+        return 2 * self.sweeps * self.chains * model.outline.couplings.sweep_work
 
     def entries(self, outline: Outline) -> int:
         own = 4 * outline.couplings.series_entries(1)

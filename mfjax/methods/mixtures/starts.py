@@ -95,9 +95,11 @@ def _ordered_starts(problem: Problem, init: Start | None) -> Float[Array, "runs 
         sure = jax.nn.one_hot(state, even.shape[1], dtype=model.dtype)
         field = variables.field_of(even.at[seed].set(sure)) - variables.field_of(even)
         found = variables.marginals(lax.fori_loop(0, steps, grow, field))
-        # What the order has not reached is taken to be ferromagnetic.
+        # Among pairs, what the order has not reached is taken to be ferromagnetic. Among parity
+        # checks that would be the zero word, and favour it over the others.
+        beyond = sure if system.couplings.arity <= 2 else even
         reached = (jnp.abs(found - even) > LEEWAY).any(axis=1, keepdims=True)
-        return (1 - LEEWAY) * jnp.where(reached, found, sure) + LEEWAY * even
+        return (1 - LEEWAY) * jnp.where(reached, found, beyond) + LEEWAY * even
 
     grown_orders = map_in_pieces(grown, jnp.arange(phase_count(model.outline)), 0)
     usual = jnp.full_like(even, jnp.nan) if init is None else init.marginals
