@@ -20,7 +20,7 @@ from mfjax.learning.data import as_weights
 from mfjax.learning.likelihood import as_data, has_gaps
 from mfjax.learning.objectives import Estimate, Objective, choose_objective
 from mfjax.learning.repeats import row_counts
-from mfjax.methods.base import Method, as_key
+from mfjax.methods.base import Method
 from mfjax.methods.compatibility import check_compatible, check_types
 from mfjax.models.base import Model
 from mfjax.models.problem import Problem
@@ -259,7 +259,7 @@ def _begin(plan: _Plan, model: Model, rows: _Rows, key: Array) -> TrainState:
     def first(key: Array, problem: Problem, examples: Array, _: None) -> PyTree:
         return plan.objective.first_memory(key, problem, examples)
 
-    memory = _over_members(first, plan, model, rows.drawn(as_key(key), plan.examples), as_key(key))
+    memory = _over_members(first, plan, model, rows.drawn(key, plan.examples), key)
     return TrainState(
         model, plan.optimizer.init(jax.tree.map(finite_part, model)), memory, key, jnp.int32(0)
     )
@@ -270,7 +270,7 @@ def _score(plan: _Plan, model: Model, rows: Array) -> Array:
     def score(key: Array, problem: Problem, rows: Array, _: None) -> Array:
         return plan.objective.score(problem, rows)
 
-    return _over_members(score, plan, model, rows, as_key(0))
+    return _over_members(score, plan, model, rows, jax.random.key(0))
 
 
 @jax.jit
@@ -282,7 +282,7 @@ def _round(
     def body(index: Array, carry: tuple[TrainState, dict]) -> tuple[TrainState, dict]:
         state, (key, draw) = (
             carry[0],
-            jax.random.split(jax.random.fold_in(as_key(carry[0].key), carry[0].step)),
+            jax.random.split(jax.random.fold_in(carry[0].key, carry[0].step)),
         )
         rows, shares = data, all_rows.shares
         if plan.batch_size:

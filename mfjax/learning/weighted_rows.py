@@ -11,7 +11,6 @@ from jaxtyping import Array, Bool, Float
 from mfjax.learning.pairwise import Pairwise
 from mfjax.learning.repeats import Counted
 from mfjax.learning.sums import Rows, Shares, map_rows
-from mfjax.methods.base import as_key
 from mfjax.methods.gibbs.chains import COMPLETION_SWEEPS, Chains
 
 FOLDS = 5
@@ -97,7 +96,7 @@ class WeightedRows:
         return jnp.asarray(self.rng.permutation(complete.drawn(count, self.rng.random())))
 
     def key(self) -> Array:
-        return as_key(self.rng.integers(2**31))
+        return jax.random.key(self.rng.integers(2**31))
 
     def _publish(self) -> None:
         # Filled up with rows that count nothing: whole vectors are faster, and recompile less.

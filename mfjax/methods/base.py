@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from functools import partial, reduce
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -219,11 +219,9 @@ def as_seed(seed: Seed) -> Seed:
 
 
 def as_key(seed: Seed) -> Array:
-    """On the CPU, Philox is three times quicker than JAX's default, both to run and to compile."""
-    if jnp.ndim(seed) or jax.dtypes.issubdtype(jnp.result_type(seed), jax.dtypes.prng_key):
-        words = jax.random.key_data(seed)
-        seed = reduce(lambda total, word: total * np.uint32(0x9E3779B9) + word, list(words))
-    return jax.random.key(seed, impl="philox2x32")
+    if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):  # type: ignore[union-attr]
+        return seed  # type: ignore[return-value]
+    return jax.random.wrap_key_data(seed) if jnp.ndim(seed) else jax.random.key(seed)  # type: ignore[arg-type]
 
 
 @standard_promotion()

@@ -14,7 +14,6 @@ from jaxtyping import Array, Float
 
 from mfjax.arrays import Scalar, varying_alike
 from mfjax.interactions.system import System
-from mfjax.methods.base import as_key
 from mfjax.methods.gibbs.annealing import Path
 from mfjax.methods.gibbs.chains import Chains
 from mfjax.methods.gibbs.tempering import COLD
@@ -34,7 +33,7 @@ def chain_count(size: int) -> int:
 
 def from_anywhere(system: System, marginals: Float[Array, "n k"], spacing: int) -> Departure:
     """Chains start at random and are chilled, so that they fall into any order that there is."""
-    path, key = _path(system), as_key(0)
+    path, key = _path(system), jax.random.key(0)
     states = path.start(key, chain_count(system.variables.size))
     return _departure(path, states, system.variables.mean_of(marginals), spacing, CHILLED_SWEEPS)
 
@@ -42,7 +41,7 @@ def from_anywhere(system: System, marginals: Float[Array, "n k"], spacing: int) 
 def from_within(system: System, marginals: Float[Array, "chains n k"], spacing: int) -> Departure:
     """Each chain starts from the marginals that it is compared with."""
     variables = system.variables
-    noise = variables.noise(as_key(0), len(marginals), marginals.dtype)
+    noise = variables.noise(jax.random.key(0), len(marginals), marginals.dtype)
     states = variables.draw(noise, jax.vmap(variables.field_of)(marginals))
     return _departure(_path(system), states, jax.vmap(variables.mean_of)(marginals), spacing, 0)
 
@@ -64,7 +63,7 @@ def _departure(path: Path, states: States, means: Array, spacing: int, chilled: 
         return (states, lax.cond(half >= 0, measured, lambda: halves)), None
 
     schedule = (
-        jax.random.split(as_key(1), 2 + MEASUREMENTS),
+        jax.random.split(jax.random.key(1), 2 + MEASUREMENTS),
         np.array([COLD] + [1] * (1 + MEASUREMENTS), states.dtype),
         np.array([chilled, SETTLING * spacing] + [spacing] * MEASUREMENTS, np.int32),
         np.repeat(np.array([-1, 0, 1], np.int32), [2, MEASUREMENTS // 2, MEASUREMENTS // 2]),

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from mfjax.arrays import Scalar, finite_part, inner, or_nan
 from mfjax.errors import TooLargeError
-from mfjax.methods.base import Method, Result, Start, as_key, marginal_error
+from mfjax.methods.base import Method, Result, Start, marginal_error
 from mfjax.methods.default import chain_test
 from mfjax.methods.edge_deletion import EdgeDeletion
 from mfjax.methods.exact.method import Exact
@@ -94,7 +94,7 @@ class Mixed(Stage):
         doubt = jnp.minimum(strays.max(), DOUBTFUL)
         doubt = jnp.maximum(doubt, inner(probs[len(ordered) :], strays))
         chosen = systematic_choice(
-            as_key(0), finite_part(probs), 2 * chain_test.chain_count(len(counts))
+            jax.random.key(0), finite_part(probs), 2 * chain_test.chain_count(len(counts))
         )
         shared, lasting = chain_test.from_within(
             problem.without_nan().system(), found[chosen], self.SPACING

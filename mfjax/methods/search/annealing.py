@@ -16,7 +16,6 @@ from jaxtyping import Array, Float, Key
 from mfjax.arrays import Scalar, Vector, select, varying_alike
 from mfjax.interactions.sweeps import Step
 from mfjax.interactions.system import HARD_PENALTY, System
-from mfjax.methods.base import as_key
 from mfjax.variables.base import States
 
 STAGES, QUENCHES = 32, 2  # temperatures of a run, and how many of them are as good as 0
@@ -81,7 +80,7 @@ def annealed(
 def quenched(system: System, guess: Vector) -> Best:
     """Change one variable at a time while that gains."""
     unit = 1 + jnp.abs(system.scores(guess[None])[0][0]) / system.variables.size
-    step = Step(as_key(0), COLDEST / unit, COLDEST * HARD_PENALTY, None, 4 * QUENCH_SWEEPS)
+    step = Step(jax.random.key(0), COLDEST / unit, COLDEST * HARD_PENALTY, None, 4 * QUENCH_SWEEPS)
     return _swept(system, guess[None], step, Best(guess, jnp.full_like(unit, -jnp.inf)), unit).best
 
 
