@@ -79,7 +79,7 @@ def test_nor_does_a_free_variable_or_the_storage(alone):
     edges, signs = np.transpose(np.triu_indices(48, 1)), np.array([-1, 1])
     tables = np.multiply.outer(W[2][*edges.T], np.outer(signs, signs))
     fields = np.arange(48)[:, None], np.outer(H[2], signs)
-    result = mf.infer(mf.FactorGraph([2] * 48 + [3], [fields, (edges, tables)]), budget=5)
+    result = mf.infer(mf.FactorGraph([2] * 48 + [3], [fields, (edges, tables)]), budget=3)
     assert result.converged and error(alone[2], 2 * result.mean[:48] - 1) < 0.012
     assert_allclose(result.marginals[48], 1 / 3, atol=1e-3)
 

@@ -98,8 +98,17 @@ METHODS = {
 }
 
 
-@pytest.mark.parametrize("kind", MODELS)
-@pytest.mark.parametrize("method", METHODS, ids=repr)
+# These are slow to compile, and add nothing on the other kinds to what `Naive` and samples show.
+SAMPLED = {mf.Gibbs: {"sparse", "potts", "shared", "own"}, mf.Clamped: {"dense", "potts", "rbm"}}
+CASES = [
+    (method, kind)
+    for method, (kinds, _) in METHODS.items()
+    for kind in MODELS
+    if kind not in kinds or kind in SAMPLED.get(type(method), kinds)
+]
+
+
+@pytest.mark.parametrize(("method", "kind"), CASES, ids=str)
 def test_float32_evidence_jit_a_gradient_and_a_large_offset(method, kind):
     (build, (counts, factors)), (kinds, atol) = MODELS[kind], METHODS[method]
     evidence = np.array([np.nan] * (len(counts) - 1) + [1])

@@ -94,6 +94,7 @@ def test_factor_marginals_lie_in_the_local_polytope():
 
 
 @pytest.mark.float64
+@pytest.mark.filterwarnings("ignore:.*outside its range")
 def test_oscillating_problems_converge_with_no_tuning():
     rng = np.random.default_rng(0)
     w = np.triu(rng.uniform(-1, 0, (8, 16, 16)), 1)

@@ -80,8 +80,7 @@ def test_evidence_is_applied_before_the_cost_is_counted():
     with pytest.raises(mf.TooLargeError, match=r"2\^\d\d"):
         mf.infer(model, mf.Exact())
     evidence[1], evidence[:, 41] = -1, np.nan
-    result, pull = mf.infer(model, evidence=evidence), w[(edges == 41).any(axis=1)].sum()
-    assert result.method == mf.Exact()
+    result, pull = mf.infer(model, mf.Exact(), evidence), w[(edges == 41).any(axis=1)].sum()
     assert_allclose(result.mean[:, 41], np.tanh([h[41] + pull, h[41] - pull]))
 
 

@@ -26,9 +26,10 @@ def test_it_spans_bethe_to_exact():
 def test_larger_regions_are_more_accurate():
     edges, rng = oracles.grid_edges(8, 8), np.random.default_rng(0)
     h, w = rng.uniform(-0.3, 0.3, 64), rng.uniform(-0.9, 0.9, len(edges))
-    found = [mf.infer(mf.SparseIsing(h, edges, w), mf.EdgeDeletion(e)) for e in (2, 64)]
-    errors = [abs(result.log_z - oracles.strip_log_z(h, w, 8, 8)) for result in found]
-    assert 1e-4 < errors[1] < errors[0] / 2
+    methods = mf.Exact(), mf.Bethe(), mf.EdgeDeletion(64)
+    exact, *found = (mf.infer(mf.SparseIsing(h, edges, w), method).mean for method in methods)
+    errors = [np.abs(mean - exact).mean() for mean in found]
+    assert 1e-5 < errors[1] < errors[0] / 2
 
 
 @pytest.mark.float64

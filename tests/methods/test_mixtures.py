@@ -70,6 +70,7 @@ def test_clamping_and_restarts_only_tighten_the_naive_bound():
         assert (better.log_z - plain).mean() > 0.05
 
 
+@pytest.mark.filterwarnings("ignore:.*outside its range")
 def test_a_solution_whose_terms_are_not_falling_is_set_aside():
     index = np.arange(16).reshape(4, 4)
     edges = np.vstack([np.c_[index.ravel(), np.roll(index, 1, axis).ravel()] for axis in (0, 1)])

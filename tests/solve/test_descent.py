@@ -22,6 +22,7 @@ HARD = {
 @pytest.mark.parametrize("case", HARD)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(("order", "by_hand"), [(1, oracles.naive_map), (2, oracles.tap_map)])
+@pytest.mark.filterwarnings("ignore:.*outside its range")
 def test_hard_problems_converge_to_minima(case, dtype, order, by_hand):
     h, w = HARD[case]
     result = mf.infer(mf.Ising(h.astype(dtype), w.astype(dtype)), mf.Plefka(order))

@@ -10,7 +10,6 @@ from jax import lax
 from jaxtyping import Array
 
 from mfjax.arrays import Flag, Scalar, Vector, matmul, or_nan
-from mfjax.interactions.system import System
 from mfjax.methods.base import (
     Method,
     Result,
@@ -70,10 +69,11 @@ class Gibbs(Method):
         return self.chains * (KEPT // 8 * super().entries(outline) + own)
 
     def solve(self, problem: Problem, init: Start | None, solver: Solver) -> Result:
-        system, (key, kept_key) = (
-            problem.without_nan().system(),
+        clean, (key, kept_key) = (
+            problem.without_nan(),
             jax.random.split(problem.key(as_key(self.seed))),
         )
+        system = lax.stop_gradient(clean).system()
         variables, counts = system.variables, system.variables.state_counts
 
         def is_enough(tally: Tally) -> Flag:
@@ -83,9 +83,9 @@ class Gibbs(Method):
                 tally.error(counts) <= jnp.maximum(self.goal, jnp.minimum(judged / 3, 0.01))
             )
 
-        frozen, visible = lax.stop_gradient(system), problem.model.visible_size
-        found = tempered(frozen, key, self.chains, 2 * self.sweeps, visible, is_enough)
-        tally, (d_log_z, d_mean, d_energy) = found.tally, _changes(system, found, kept_key)
+        visible = problem.model.visible_size
+        found = tempered(system, key, self.chains, 2 * self.sweeps, visible, is_enough)
+        tally, (d_log_z, d_mean, d_energy) = found.tally, _changes(clean, found, kept_key)
         marginals = tally.marginals + jax.jvp(variables.marginals_of, (d_mean,), (d_mean,))[1]
         log_z = jnp.where(variables.is_contradictory(), -jnp.inf, tally.log_z)
         log_z = or_nan(~problem.has_nan(), log_z + d_log_z)
@@ -107,26 +107,26 @@ class Gibbs(Method):
 
 
 @custom_jvp
-def _changes(system: System, found: Tempered, key: Array) -> tuple[Scalar, Vector, Scalar]:
+def _changes(problem: Problem, found: Tempered, key: Array) -> tuple[Scalar, Vector, Scalar]:
     """Return zeros, with the derivatives of ln Z, of the means and of the mean log-weight."""
-    zeros = jnp.zeros_like(system.h)
+    zeros = jnp.zeros_like(problem.system().h)
     return zeros[0], zeros, zeros[0]
 
 
 @_changes.defjvp
 def _changes_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    (system, found, key), chains = primals, Chains(lax.stop_gradient(primals[0]))
+    (problem, found, key), chains = primals, Chains(lax.stop_gradient(primals[0]).system())
 
     def keep(states: States, key: Array) -> tuple[States, States]:
         return (stepped(chains, found.domains, key, states, KEPT_SWEEPS),) * 2
 
     _, kept = lax.scan(keep, lax.stop_gradient(found.states), jax.random.split(key, KEPT))
-    return _changes(*primals), jax.jvp(partial(_reweighted, kept), (system,), tangents[:1])[1]
+    return _changes(*primals), jax.jvp(partial(_reweighted, kept), (problem,), tangents[:1])[1]
 
 
-def _reweighted(kept: Array, system: System) -> tuple[Scalar, Vector, Scalar]:
+def _reweighted(kept: Array, problem: Problem) -> tuple[Scalar, Vector, Scalar]:
     """Average with weights that are 1 here, but whose derivatives are those of the distribution."""
-    energies = lax.map(jax.checkpoint(jax.vmap(system.energy)), kept).ravel()
+    energies = lax.map(jax.checkpoint(jax.vmap(problem.system().energy)), kept).ravel()
     weights = jnp.exp(energies - lax.stop_gradient(energies))
     probs = weights / weights.sum()
     energies -= lax.stop_gradient(energies.mean())

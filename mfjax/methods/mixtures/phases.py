@@ -1,6 +1,5 @@
 """An ordered model has one solution for each of its phases, and the truth is their mixture."""
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
@@ -40,6 +39,6 @@ class Phases(FromManyStarts):
         results, kept = solve_from_each(self.method, problem, starts, solver)
         found = lax.stop_gradient(results.marginals)
         apart = max(DISTINCT, 10 * solver.tol)
-        same = jax.vmap(lambda one: ~(jnp.abs(found - one) > apart).any(axis=(1, 2)))(found)
+        same = lax.map(lambda one: ~(jnp.abs(found - one) > apart).any(axis=(1, 2)), found)
         repeated = jnp.tril(same & kept, -1).any(axis=1)
         return results, kept & ~repeated
