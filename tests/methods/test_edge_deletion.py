@@ -26,10 +26,10 @@ def test_it_spans_bethe_to_exact():
 def test_larger_regions_are_more_accurate():
     edges, rng = oracles.grid_edges(8, 8), np.random.default_rng(0)
     h, w = rng.uniform(-0.3, 0.3, 64), rng.uniform(-0.9, 0.9, len(edges))
-    methods = mf.Exact(), mf.Bethe(), mf.EdgeDeletion(64)
+    methods = mf.Exact(), mf.Bethe(), mf.EdgeDeletion(32), mf.EdgeDeletion(128)
     exact, *found = (mf.infer(mf.SparseIsing(h, edges, w), method).mean for method in methods)
     errors = [np.abs(mean - exact).mean() for mean in found]
-    assert 1e-5 < errors[1] < errors[0] / 2
+    assert errors[0] > errors[1] > errors[2] > 1e-5
 
 
 @pytest.mark.float64
