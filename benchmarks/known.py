@@ -10,10 +10,7 @@ import numpy as np
 from scipy.special import gammaln, softmax
 
 import mfjax as mf
-
-
-def as_marginals(mean):
-    return np.stack([1 - mean, 1 + mean], axis=-1) / 2
+from benchmarks.problems import as_marginals
 
 
 def disguised(rng, h, w, mean):
@@ -24,7 +21,7 @@ def disguised(rng, h, w, mean):
 
 def dense(members):
     h, w, mean = map(np.array, zip(*members))
-    return mf.Ising(h, w), as_marginals(mean)
+    return mf.Ising(h, w), as_marginals((1 + mean) / 2)
 
 
 def of_classes(rng, sizes, h, w):
@@ -138,7 +135,7 @@ def codes(rng, count, bits=300, checks=286):
     words, noise = 1 - 2 * words, rng.uniform(0.9, 1.5, (count, 1))
     h = rng.normal(rng.choice(words, count), noise) / noise**2
     model = mf.HigherOrderIsing(h, [(ends, np.full(checks, 15.0))])
-    return model, as_marginals(softmax(h @ words.T, axis=1) @ words)
+    return model, as_marginals(softmax(h @ words.T, axis=1) @ (words > 0))
 
 
 def potts(rng, count, size=60, states=4):
@@ -161,9 +158,8 @@ def potts_grids(rng, count, side=24, states=3):
     w = rng.uniform(0.5, 1.5, (count, len(edges))) * rng.uniform(0.4, 1.4, (count, 1)) * kept
     tables, counts = np.multiply.outer(w, np.eye(states)), [states] * side**2
     strips = mf.FactorGraph(counts, [(sites, h), (edges[kept], tables[:, kept])])
-    return mf.FactorGraph(counts, [(sites, h), (edges, tables)]), mf.infer(
-        strips, mf.Exact()
-    ).marginals
+    truth = mf.infer(strips, mf.Exact()).marginals
+    return mf.FactorGraph(counts, [(sites, h), (edges, tables)]), truth
 
 
 FAMILIES = {

@@ -1,12 +1,12 @@
-"""Error against time for each method, on each kind of model."""
+"""Error against time for each approximation, on each kind of model."""
 
 import numpy as np
 
 import mfjax as mf
 from benchmarks import problems
-from benchmarks.measure import glass, ms, seconds, warm
+from benchmarks.measure import glass, ms, warm
 
-METHODS = [mf.Naive(), mf.TAP(), mf.Plefka(3), mf.AdaptiveTAP(), mf.Bethe(), mf.Gibbs(), None]
+METHODS = [mf.Naive(), mf.TAP(), mf.Plefka(3), mf.AdaptiveTAP(), mf.Bethe()]
 
 
 def small():
@@ -30,10 +30,7 @@ KINDS = {
 def rows(settings):
     for kind, build in [] if settings.quick else KINDS.items():
         model, truth = build()
-        cells = {"Model": kind}
-        for method in METHODS:
-            cells[method.name if method else "default"] = cell(model, method, truth)
-        yield cells | {"Chosen": mf.infer(model).method.name}
+        yield {"Model": kind} | {method.name: cell(model, method, truth) for method in METHODS}
 
 
 def cell(model, method, truth):
@@ -46,7 +43,6 @@ def cell(model, method, truth):
     ):
         return "–"
     result = mf.infer(model, method)
-    if (time := seconds(lambda: mf.infer(model, method))) < 0.2:
-        (time,) = warm(lambda: mf.infer(model, method), budget=0.2)
+    (time,) = warm(lambda: mf.infer(model, method), budget=0.2)
     text = f"{np.mean(problems.error(result, truth)):.1e}, {ms(time)}"
     return text if result.converged else f"({text})"

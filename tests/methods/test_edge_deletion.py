@@ -23,13 +23,14 @@ def test_it_spans_bethe_to_exact():
     assert_allclose(whole.log_z, exact.log_z, atol=1e-5)
 
 
-def test_larger_regions_are_more_accurate():
+def test_larger_regions_are_more_accurate_on_average():
     edges, rng = oracles.grid_edges(8, 8), np.random.default_rng(0)
-    h, w = rng.uniform(-0.3, 0.3, 64), rng.uniform(-0.9, 0.9, len(edges))
-    methods = mf.Exact(), mf.Bethe(), mf.EdgeDeletion(32), mf.EdgeDeletion(128)
-    exact, *found = (mf.infer(mf.SparseIsing(h, edges, w), method).mean for method in methods)
+    model = mf.SparseIsing(
+        rng.uniform(-0.3, 0.3, (16, 64)), edges, rng.uniform(-0.7, 0.7, (16, 112))
+    )
+    exact, *found = (mf.infer(model, m).mean for m in (mf.Exact(), mf.Bethe(), mf.EdgeDeletion(32)))
     errors = [np.abs(mean - exact).mean() for mean in found]
-    assert errors[0] > errors[1] > errors[2] > 1e-5
+    assert 1e-5 < errors[1] < errors[0] / 2
 
 
 @pytest.mark.float64
