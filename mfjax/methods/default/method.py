@@ -40,9 +40,8 @@ class Default(Method):
 
     def solve(self, problem: Problem, init: Start | None, solver: Solver) -> Result:
         first = self.stages[0].solve(problem, init, solver)
-        return one_by_one(jax.checkpoint(Default._escalated))(
-            self, problem, solver, numbered(first)
-        )
+        escalate = one_by_one(jax.checkpoint(Default._escalated))
+        return escalate(self, problem, solver, numbered(first))
 
     def _escalated(self, problem: Problem, solver: Solver, best: Result) -> Result:
         def tried(number: int, best: Result) -> Result:
@@ -70,15 +69,14 @@ def better(old: Result, new: Result, number: int | Array) -> Result:
     """Choose for one member. What the new method does not give like the old one is NaN."""
 
     def conformed(ours: PyTree, theirs: PyTree) -> PyTree:
-        shapes = (
-            jax.tree.flatten(jax.tree.map(lambda leaf: str(leaf.shape), t)) for t in (ours, theirs)
-        )
-        return (
-            theirs
-            if next(shapes) == next(shapes)
-            else jax.tree.map(lambda x: jnp.full_like(x, jnp.nan), ours)
-        )
+        if _shapes(ours) == _shapes(theirs):
+            return theirs
+        return jax.tree.map(lambda leaf: jnp.full_like(leaf, jnp.nan), ours)
 
     fields = vars(new) | {"stage": jnp.full_like(old.steps, number)}
     new = Result(**{name: conformed(ours, fields[name]) for name, ours in vars(old).items()})
     return select((old.error > GOOD) & ~(new.error > old.error), new, old)
+
+
+def _shapes(tree: PyTree[Array]) -> tuple:
+    return jax.tree.structure(tree), [leaf.shape for leaf in jax.tree.leaves(tree)]

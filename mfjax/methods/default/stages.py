@@ -84,21 +84,16 @@ class Mixed(Stage):
     def tested(self, problem: Problem, init: Start | None, solver: Implicit) -> Result:
         results, counted = self.method.solutions(problem, init, solver)
         found, log_z, problem = lax.stop_gradient((results.marginals, results.log_z, problem))
-        probs, counts = (
-            jax.nn.softmax(jnp.where(counted, log_z, -jnp.inf)),
-            problem.model.state_counts,
-        )
+        probs = jax.nn.softmax(jnp.where(counted, log_z, -jnp.inf))
+        counts, system = problem.model.state_counts, problem.without_nan().system()
         ordered, random = jnp.split(found, [len(found) - self.method.count])
         strays = lax.map(lambda one: marginal_error(ordered, one, counts).min(), random)
         # One that weighs nothing still shows that there are more solutions than were tried.
         doubt = jnp.minimum(strays.max(), DOUBTFUL)
         doubt = jnp.maximum(doubt, inner(probs[len(ordered) :], strays))
-        chosen = systematic_choice(
-            jax.random.key(0), finite_part(probs), 2 * chain_test.chain_count(len(counts))
-        )
-        shared, lasting = chain_test.from_within(
-            problem.without_nan().system(), found[chosen], self.SPACING
-        )
+        chains = 2 * chain_test.chain_count(len(counts))
+        chosen = systematic_choice(jax.random.key(0), finite_part(probs), chains)
+        shared, lasting = chain_test.from_within(system, found[chosen], self.SPACING)
         variety = jnp.minimum(marginal_error(found, found[probs.argmax()], counts).max(), UNTESTED)
         error = jnp.array([jnp.hypot(shared, doubt), lasting / 4, variety]).max()
         return mixture(results, counted, solver.tol).replace(error=error)

@@ -87,32 +87,28 @@ def tempered(
 
     def is_running(passes: _Passes) -> Flag:
         fits = passes.spent + _cost(passes.length) <= sweeps
-        return (passes.spent == 0) | fits & (
-            passes.is_fresh | jnp.logical_not(is_enough(passes.tally))
-        )
+        is_wanted = passes.is_fresh | jnp.logical_not(is_enough(passes.tally))
+        return (passes.spent == 0) | fits & is_wanted
 
-    states = jnp.zeros_like(system.h, shape=(shape[0] * shape[1], len(system.h)))
-    nothing = Islands(
-        states[:1, 0], variables.marginals_of(states[0])[None], jnp.zeros_like(states, shape=(1, 2))
-    )
-    domains, length = (
-        Domains.none(variables.size, states.dtype),
-        jnp.int32(min(FIRST_SWEEPS, -(-sweeps // 6))),
-    )
-    first = _Passes(
-        Tally.of(nothing),
-        states,
-        domains,
-        path.first_ladder(),
-        path.base,
-        length,
-        jnp.bool_(True),
-        0 * length,
-    )
-    last = lax.while_loop(is_running, advance, varying_alike(first))
+    last = lax.while_loop(is_running, advance, varying_alike(_no_passes(path, shape, sweeps)))
     is_sound = last.tally.log_z_error <= max(1, LARGEST_LOG_Z_ERROR * variables.size)
     is_sound &= _comes_back(path, scout_key, last.states[:SCOUTS], last.tally, last.length)
     return Tempered(last.tally, last.states, last.domains, last.spent, is_sound)
+
+
+def _no_passes(path: Path, shape: tuple[int, int], sweeps: int) -> _Passes:
+    variables, zeros = path.system.variables, jnp.zeros_like(path.base)
+    nothing = Islands(zeros[:1], variables.marginals_of(zeros)[None], jnp.tile(zeros[0], (1, 2)))
+    return _Passes(
+        tally=Tally.of(nothing),
+        states=jnp.tile(zeros, (shape[0] * shape[1], 1)),
+        domains=Domains.none(variables.size, zeros.dtype),
+        ladder=path.first_ladder(),
+        base=path.base,
+        length=jnp.int32(min(FIRST_SWEEPS, -(-sweeps // 6))),
+        is_fresh=jnp.bool_(True),
+        spent=jnp.int32(0),
+    )
 
 
 def _round_sweeps(length: Count) -> Array:
@@ -170,10 +166,8 @@ def _comes_back(path: Path, key: Array, states: States, tally: Tally, length: Co
     def stage(states: States, inputs: tuple) -> tuple[States, None]:
         return path.sweep(inputs[0], states, *inputs[1:]), None
 
-    betas, sweeps = (
-        np.array([COLD, 1], states.dtype),
-        jnp.array([CHILLED_SWEEPS, 2 * CHILLED_SWEEPS + length // 2]),
-    )
+    betas = np.array([COLD, 1], states.dtype)
+    sweeps = jnp.array([CHILLED_SWEEPS, 2 * CHILLED_SWEEPS + length // 2])
     states, _ = lax.scan(stage, states, (jax.random.split(key), betas, sweeps))
     (mean, variance), logs = tally.energies, Chains(path.system).log_weights(states)
     rounding = 16 * jnp.finfo(mean.dtype).eps * jnp.abs(mean)
