@@ -141,6 +141,6 @@ def test_matchings_are_judged_by_clamping():
     assert true.mean() / 3 < mf.estimate_error(model, budget=0) < 3 * true.mean()
 
 
-def test_a_gradient_without_jit_takes_only_the_stages_that_it_needs():
+def test_a_gradient_without_jit_takes_only_the_stages_that_it_needs(alone):
     slope = jax.grad(lambda h: mf.infer(mf.Ising(h, W[0])).log_z)(H[0])
-    assert_allclose(slope, MEAN[0], atol=0.01)
+    assert_allclose(slope, alone[0].mean, atol=1e-5)
