@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)}; by default, all")
     parser.add_argument("--quick", action="store_true", help="small inputs, to check agreement")
     parser.add_argument("--data", type=Path, help="a folder of data sets: see docs/benchmarks.md")
-    parser.add_argument("--only", default="", help="part of the names of the matrix's rows to run")
+    parser.add_argument("--only", default="", help="part of the names of the rows to run")
     parser.add_argument("--json", type=Path, help="where to write all the rows")
     parser.add_argument("--plot", type=Path, help="where to draw the matrix")
     parser.add_argument("--pgmax", type=Path, help="a Python with pgmax==0.6.1 and jax==0.7.2")

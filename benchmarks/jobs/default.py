@@ -18,6 +18,8 @@ WRONG, NEGLIGIBLE = 0.05, 1e-4
 def rows(settings):
     everything = []
     for family, (build, count) in {} if settings.quick else FAMILIES.items():
+        if settings.only not in family:
+            continue
         model, truth = build(np.random.default_rng(2027), count)
         start = time.perf_counter()
         result = jax.block_until_ready(mf.infer(model))

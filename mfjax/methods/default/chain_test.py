@@ -26,6 +26,11 @@ class Departure(NamedTuple):
     shared: Scalar  # the root mean square of the error that all the chains see
     lasting: Scalar  # the mean square of each chain's own that outlasts half of the measurements
 
+    @property
+    def error(self) -> Scalar:
+        """Chains that stay apart may be in phases of any weight, so that counts in full."""
+        return jnp.maximum(self.shared, 4 * self.lasting)
+
 
 def chain_count(size: int) -> int:
     return 2 ** int(np.clip(np.round(np.log2(200 / size**0.5)), 2, 6))

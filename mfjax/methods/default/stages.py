@@ -22,7 +22,7 @@ from mfjax.models.problem import Problem
 from mfjax.solve.solvers import Implicit, Solver
 
 GOOD, ACCEPTABLE = 0.02, 0.025  # errors: one that ends the search, and one that has converged
-UNTESTED = 0.022  # the least error of a mixture, whose weights nothing tests
+UNTESTED = 0.022  # the least error where there may be several phases, whose weights nothing tests
 DOUBTFUL = 0.05  # the least error of an answer that fails in some other way
 
 
@@ -66,8 +66,7 @@ class Single(Stage):
     def tested(self, problem: Problem, init: Start | None, solver: Implicit) -> Result:
         result = self.method.solve(problem, init, solver)
         system, marginals = lax.stop_gradient((problem.without_nan().system(), result.marginals))
-        shared, lasting = chain_test.from_anywhere(system, marginals, self.SPACING)
-        return result.replace(error=jnp.maximum(shared, 4 * lasting))
+        return result.replace(error=chain_test.from_anywhere(system, marginals, self.SPACING).error)
 
     def entries(self, outline: Outline) -> int:
         chains = Gibbs(0, chain_test.chain_count(outline.size)).entries(outline)
@@ -94,8 +93,12 @@ class Mixed(Stage):
         chains = 2 * chain_test.chain_count(len(counts))
         chosen = systematic_choice(jax.random.key(0), finite_part(probs), chains)
         shared, lasting = chain_test.from_within(system, found[chosen], self.SPACING)
-        variety = jnp.minimum(marginal_error(found, found[probs.argmax()], counts).max(), UNTESTED)
-        error = jnp.array([jnp.hypot(shared, doubt), lasting / 4, variety]).max()
+        rivals = marginal_error(found, found[probs.argmax()], counts).max()
+        if system.couplings.arity <= 2:  # chains from anywhere would never find a codeword
+            anywhere = chain_test.from_anywhere(system, found[probs.argmax()], self.SPACING)
+            rivals = jnp.maximum(rivals, anywhere.error)
+        untested = jnp.minimum(rivals, UNTESTED)
+        error = jnp.array([jnp.hypot(shared, doubt), lasting / 4, untested]).max()
         return mixture(results, counted, solver.tol).replace(error=error)
 
 
