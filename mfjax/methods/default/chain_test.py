@@ -33,7 +33,8 @@ class Departure(NamedTuple):
 
 
 def chain_count(size: int) -> int:
-    return 2 ** int(np.clip(np.round(np.log2(200 / size**0.5)), 2, 6))
+    """The noise falls with the root of the variables."""
+    return 2 ** int(np.clip(np.round(np.log2(200 / size**0.5)), 2 if size < 2**15 else 1, 6))
 
 
 def from_anywhere(system: System, marginals: Float[Array, "n k"], spacing: int) -> Departure:

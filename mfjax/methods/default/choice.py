@@ -64,7 +64,7 @@ def second_opinion(outline: Outline, budget: float | None) -> Method:
         return Exact()
     if not isinstance(default := default_method(outline, budget), Default):
         return default
-    work = _work(budget)
+    work = max(_work(budget), QUICK_WORK)  # with less there would be no second opinion
     sampled = [s.replace(judges=True) for s in _sampled(outline, work, SECOND_SEED, SECOND_GOAL)]
     others = [*_regions(outline, work / 2), *_mixed(outline, work, 1)]
     return Default((*(sampled or default.stages[:1]), *others))
