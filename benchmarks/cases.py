@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from Bio import AlignIO
 from sklearn.neural_network import BernoulliRBM
 
@@ -310,12 +311,15 @@ def read_fasta(rows, dtype):
     return Work((path,), lambda path: mf.load_alignment(path).states, [theirs], 0, False)
 
 
-@case("Reading CSV, 60 columns", "`np.genfromtxt`", "rows", (100, 10_000))
+@case("Reading CSV, 60 columns", "`np.loadtxt` or pandas", "rows", (100, 10_000))
 def read_csv(rows, dtype):
     path = Path(FOLDER.name, "t.csv")
     np.savetxt(path, binary(rows, 60, int), "%d", ",")
-    peer = [lambda: 2 * np.genfromtxt(path, delimiter=",") - 1]
-    return Work((path,), lambda path: mf.load_table(path).values, peer, 0, False)
+    peers = [
+        lambda: 2 * np.loadtxt(path, dtype, delimiter=",") - 1,
+        lambda: 2 * pd.read_csv(path, header=None, dtype=dtype).to_numpy() - 1,
+    ]
+    return Work((path,), lambda path: mf.load_table(path).values, peers, 0, False)
 
 
 @case("Reading UAI, 4-state grid", "Python by hand", "variables", (100, 2500))

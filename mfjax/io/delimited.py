@@ -7,6 +7,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from mfjax.learning.cells import OTHER, number_in
 
 SEPARATORS = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma", " ": "space", "": "none"}
 TELLING_ROWS = 1000  # that a header is compared with
+TOP_LINES = TELLING_ROWS + 50  # with a title and a header
 # A comma or a space as text has it, and not as a separator.
 _IN_TEXT = re.compile(r"(?<=\d),(?=\d+$)|, |(?<=[^\W\d]) +| +(?=[^\W\d])")
 
@@ -26,6 +28,7 @@ class Sheet(NamedTuple):
     cells: np.ndarray
     lines: Sequence[int]
     reading: tuple[str, ...] = ()
+    separator: str = ""
 
 
 def option(name: str, value: str | bool) -> str:
@@ -36,6 +39,30 @@ def option(name: str, value: str | bool) -> str:
 
 def read_sheet(text: str, separator: str | None, header: bool | None) -> Sheet:
     text = text.replace("\ufeff", "")  # each of several exports may start with one
+    if len(lines := text.split("\n")) > 2 * TOP_LINES:
+        with suppress(ValueError):
+            return _read_numbers(lines, separator, header)
+    return _read_cells(text, separator, header)
+
+
+def _read_numbers(lines: list[str], separator: str | None, header: bool | None) -> Sheet:
+    """Tell the layout from the top, and leave rows of plain numbers to NumPy's faster parser."""
+    top = _read_cells("\n".join(lines[:TOP_LINES]), separator, header)
+    places = [place for place in range(top.lines[0], len(lines) + 1) if lines[place - 1]]
+    is_small = all(re.fullmatch(r"-?\d\d?", cell) for cell in set(top.cells[::10].flat))
+    cells = np.loadtxt(
+        lines[top.lines[0] - 1 :],
+        np.int8 if is_small else np.float64,
+        comments=None,
+        delimiter=top.separator.strip(" ") or None,
+        ndmin=2,
+    )
+    if not top.separator or cells.shape != (len(places), top.cells.shape[1]):
+        raise ValueError("its rows are not like those at its top.")
+    return top._replace(cells=cells.astype(np.result_type(cells, np.float32)), lines=places)
+
+
+def _read_cells(text: str, separator: str | None, header: bool | None) -> Sheet:
     separator, rows = (
         _best_reading(text) if separator is None else _reading(text, _named(separator))
     )
@@ -77,7 +104,7 @@ def read_sheet(text: str, separator: str | None, header: bool | None) -> Sheet:
     cells = np.array([row for _, row in rows], object)
     while cells.shape[1] > 1 and not "".join([*names[-1:], *cells[:, -1]]).strip():
         names, cells = names[:-1], cells[:, :-1]  # a separator at the end of each line
-    return Sheet(names, cells, [line for line, _ in rows], reading)
+    return Sheet(names, cells, [line for line, _ in rows], reading, separator)
 
 
 def _named(separator: str) -> str:
@@ -179,7 +206,7 @@ def _is_header(rows: list[Row]) -> bool:
         below = [row for _, row in top[1:]]  # a row this common, or this plain, is no header again
     if not below:
         return OTHER in values
-    seen = [{cell.strip().casefold() for cell in column} for column in zip(*below)]
+    seen = [{cell.strip().casefold() for cell in set(column)} for column in zip(*below)]
     filled = [value for value in values if not math.isnan(value)]
     counts_up = len(filled) > 1 and filled[0] in (0, 1)
     if (

@@ -8,18 +8,20 @@ from typing import IO
 import numpy as np
 
 from mfjax.errors import TooLargeError
-from mfjax.io.files import Words, check_potentials, read_text
+from mfjax.io.files import read_text
 from mfjax.io.potentials import (
     MAX_AXES,
     MAX_ENTRIES,
     Factor,
+    as_factor_graph,
     as_logs,
     factors_of,
+    grouped,
     line,
     without_repeats,
 )
+from mfjax.io.words import Words, check_potentials
 from mfjax.models.base import Model
-from mfjax.models.factor_graph import FactorGraph
 
 
 def read(path: Path) -> Model:
@@ -33,8 +35,10 @@ def read(path: Path) -> Model:
         room -= factors[-1][1].size
     words.finish(f"factor {count - 1}")
     number = {label: place for place, label in enumerate(sorted(states))}
-    renamed = [without_repeats([number[label] for label in s], table) for s, table in factors]
-    return FactorGraph([states[label] for label in number], as_logs(renamed))
+    scopes = [[number[label] for label in labels] for labels, _ in factors]
+    entries = np.concatenate([[], *(table.ravel() for _, table in factors)])
+    counts = [states[label] for label in number]
+    return as_factor_graph(counts, as_logs([*without_repeats(grouped(counts, scopes, entries))]))
 
 
 def write(model: Model, file: IO[bytes]) -> None:
@@ -63,13 +67,13 @@ def _read_factor(words: Words, what: str, states: dict[int, int], room: int) -> 
             )
     numbers = words.numbers(2 * words.integer(what), what)
     table = np.zeros(math.prod(shape))
-    for index in numbers[::2]:
+    for index in (indices := numbers[::2].tolist()):
         if not (index.is_integer() and 0 <= index < table.size):
             raise ValueError(
                 f"{what} lists the index {index:g}, which is out of range for its {table.size} "
                 "entries. Number them from 0, and check the count of entries."
             )
-    if len(set(numbers[::2])) < len(numbers) // 2:
+    if len(set(indices)) < len(indices):
         raise ValueError(f"{what} lists an index twice. Give each entry once.")
-    table[np.array(numbers[::2], int)] = check_potentials(numbers[1::2], what)
+    table[np.array(indices, int)] = check_potentials(numbers[1::2], what)
     return labels, table.reshape(shape, order="F")

@@ -10,8 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
-
 from mfjax.errors import TooLargeError
 
 MAX_CHARACTERS = 2**28
@@ -69,7 +67,9 @@ def array_errors() -> Iterator[None]:
 
 def read_text(path: Path) -> str:
     """Return the text of a model or its evidence, without the comments."""
-    return re.sub(r"#.*|^[ \t]*[cC](?:[ \t].*)?$", "", read_whole(path), flags=re.MULTILINE)
+    # A pattern that starts with one fixed character is searched for many times faster.
+    text = re.sub(r"\n[ \t]*[cC](?:[ \t].*)?(?=\n)", "\n", "\n" + read_whole(path))
+    return re.sub(r"#.*", "", text)
 
 
 def read_whole(path: Path) -> str:
@@ -90,77 +90,6 @@ def read_whole(path: Path) -> str:
             "name it .gz if it is gzipped."
         )
     return text
-
-
-class Words:
-    """Words taken in order, where each failure says what was being read."""
-
-    def __init__(self, text: str) -> None:
-        self._text, self._words, self._next = text, text.split(), 0
-
-    @property
-    def left(self) -> int:
-        return len(self._words) - self._next
-
-    def numbers(self, count: int, what: str) -> list[float]:
-        if count > self.left:
-            raise ValueError(
-                f"the file ends in {what}, which needs {count:,} numbers where {self.left:,} are "
-                "left. It is cut off, or a count before this is wrong: check it against its source."
-            )
-        words = self._words[self._next : self._next + count]
-        self._next += count
-        try:
-            return list(map(float, words))
-        except ValueError as error:
-            word = str(error).partition(": ")[2][:40]
-            raise ValueError(
-                f"{what} holds {word}, which is not a number. "
-                "Separate numbers by white space, and write decimals with a point."
-            ) from None
-
-    def integers(self, count: int, what: str) -> list[int]:
-        numbers = self.numbers(count, what)
-        for number in numbers:
-            if not (number.is_integer() and 0 <= number < 2**63):
-                raise ValueError(
-                    f"{what} holds {number:g} where a whole number from 0 up belongs. "
-                    "Check it, and the length of what comes before it."
-                )
-        return list(map(int, numbers))
-
-    def integer(self, what: str) -> int:
-        return self.integers(1, what)[0]
-
-    def skip_appendix(self) -> None:
-        """Pass over whole lines of numbers at the end, where some programs add their evidence."""
-        lines, count = self._text.split("\n") if self.left else [], 0
-        while count < self.left:
-            count += len(lines.pop().split())
-        rest = self._words[self._next :]
-        if count == self.left and all(re.fullmatch(r"[-+.\deE]+", word) for word in rest):
-            self._next += count
-
-    def finish(self, what: str) -> None:
-        if self.left:
-            raise ValueError(
-                f"{self.left:,} more words follow {what}, where the file should end. "
-                "Check its length and the counts before it, or remove them."
-            )
-
-
-def check_potentials(numbers: list[float], what: str, logs: bool = False) -> np.ndarray:
-    for number in numbers:
-        if not (number < np.inf and (logs or number >= 0)):
-            raise ValueError(
-                f"{what} holds {number:g}, but entries must be finite"
-                + (
-                    " or -inf. Check it."
-                    if logs
-                    else " and not negative. A UAI file of logarithms must be named .LG."
-                )
-            )
-    return np.array(numbers)
 
 
 def opened(path: Path, mode: str, **text: str) -> IO:

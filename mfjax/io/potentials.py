@@ -1,8 +1,13 @@
 """What the text formats share: factors as tables of potentials, not of their logarithms."""
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import numpy as np
+from jaxtyping import Float, Int
 
 from mfjax.models.base import Model
+from mfjax.models.factor_graph import FactorGraph
 
 MAX_AXES = 32  # of one table
 MAX_ENTRIES = 2**26  # in all the tables, where a short file can declare them without listing
@@ -10,17 +15,58 @@ MAX_ENTRIES = 2**26  # in all the tables, where a short file can declare them wi
 Factor = tuple[list[int], np.ndarray]
 
 
-def as_logs(factors: list[Factor]) -> list[Factor]:
+class Group(NamedTuple):
+    """The factors of one shape, and their places in the file."""
+
+    places: Int[np.ndarray, " f"]
+    scopes: Int[np.ndarray, "f k"]
+    tables: Float[np.ndarray, "f ..."]
+
+
+def grouped(
+    cardinalities: list[int], scopes: list[list[int]], entries: Float[np.ndarray, " entries"]
+) -> list[Group]:
+    """Gather tables that lie end to end, each with its last variable fastest."""
+    shapes: dict[tuple[int, ...], list[int]] = {}
+    for place, scope in enumerate(scopes):
+        shapes.setdefault(tuple([cardinalities[v] for v in scope]), []).append(place)
+    sizes = np.zeros(len(scopes), int)
+    for shape, places in shapes.items():
+        sizes[places] = np.prod(shape)
+    starts = np.cumsum(sizes) - sizes
+    return [
+        Group(
+            np.array(places),
+            np.array([scopes[place] for place in places], np.int32),
+            entries[starts[places, None] + np.arange(sizes[places[0]])].reshape(
+                len(places), *shape
+            ),
+        )
+        for shape, places in shapes.items()
+    ]
+
+
+def as_logs(groups: list[Group]) -> list[Group]:
     with np.errstate(divide="ignore"):
-        return [(scope, np.log(table)) for scope, table in factors]
+        return [group._replace(tables=np.log(group.tables)) for group in groups]
 
 
-def without_repeats(scope: list[int], table: np.ndarray) -> Factor:
+def without_repeats(groups: list[Group]) -> Iterator[Group]:
     """A variable named twice takes the same state on both axes."""
-    distinct = list(dict.fromkeys(scope))
-    if len(distinct) == len(scope):
-        return scope, table
-    return distinct, np.einsum(table, [distinct.index(v) for v in scope], range(len(distinct)))
+    for group in groups:
+        repeats = (np.diff(np.sort(group.scopes)) == 0).any(axis=1)
+        if not repeats.all():
+            yield Group(*(part[~repeats] for part in group))
+        for place, scope, table in zip(*(part[repeats] for part in group)):
+            distinct = list(dict.fromkeys(scope))
+            table = np.einsum(table, list(map(distinct.index, scope)), range(len(distinct)))
+            yield Group(place[None], np.array([distinct]), table[None])
+
+
+def as_factor_graph(cardinalities: list[int], groups: list[Group]) -> FactorGraph:
+    model = FactorGraph(cardinalities, [group[1:] for group in groups])
+    places = np.concatenate([np.zeros(0, int), *(group.places for group in groups)])
+    return model.unchecked(structure=model.structure._replace(listing=model.listing.singly(places)))
 
 
 def factors_of(model: Model, keep_logs: bool = False) -> tuple[list[int], list[Factor]]:

@@ -43,7 +43,7 @@ def load_table(
     with naming(path):
         is_array = path.name.lower().endswith((".npy", ".npy.gz"))
         require_kind(path, TABLE)
-        names, cells, lines, reading = (
+        names, cells, lines, reading, _ = (
             _read_array(path) if is_array else _read_text(path, separator, header)
         )
         kept = _choose(names, cells.shape[1], _several(columns), _several(drop))
@@ -60,7 +60,10 @@ def load_table(
             drop=lambda column: f"drop the column with {option('drop', str(kept[column] + 1))}",
         )
         table = tabulate(
-            _blanked(cells[:, kept], _several(missing)), categorical, source, np.ones(len(cells))
+            _blanked(cells.take(kept, axis=1), _several(missing)),
+            categorical,
+            source,
+            np.ones(len(cells)),
         )
         named = names or len(kept) < cells.shape[1]
         return table._replace(names=shown if named else None, reading=reading + table.reading)

@@ -4,26 +4,30 @@ An .LG file holds the natural logarithms of the entries. A table may write a run
 and under SPARSEMARKOV or SPARSEBAYES it is a default value, a count, and that many exceptions.
 """
 
+import itertools
 import math
 import re
 from pathlib import Path
 from typing import IO
 
 import numpy as np
+from jaxtyping import Float
 
 from mfjax.errors import TooLargeError
-from mfjax.io.files import Words, check_potentials, read_text
+from mfjax.io.files import read_text
 from mfjax.io.potentials import (
     MAX_AXES,
     MAX_ENTRIES,
-    Factor,
+    Group,
+    as_factor_graph,
     as_logs,
     factors_of,
+    grouped,
     line,
     without_repeats,
 )
+from mfjax.io.words import Words, are_potentials
 from mfjax.models.base import Model
-from mfjax.models.factor_graph import FactorGraph
 from mfjax.models.sparse_ising import SparseIsing
 
 HEADER = re.compile(r"^[ \t]*(SPARSE)?(MARKOV|BAYES)(?=\s+\d|\s*\Z)", re.IGNORECASE | re.MULTILINE)
@@ -48,23 +52,18 @@ def read(path: Path, logs: bool = False) -> Model:
             f"the header declares {count:,} factors, but only {words.left:,} numbers follow. "
             "The file is cut off, or that count is wrong: check it against its source."
         )
-    scopes = [_read_scope(words, factor, len(cardinalities)) for factor in range(count)]
-    shapes = [[cardinalities[variable] for variable in scope] for scope in scopes]
-    if sparse := header[1] and not runs:
-        _require_room(sum(math.prod(max(k, 1) for k in shape) for shape in shapes))
-    read_table = _read_exceptions if sparse else _read_table
-    tables = [read_table(words, *factor, logs) for factor in zip(range(count), scopes, shapes)]
+    scopes = _read_scopes(words, count, len(cardinalities))
+    sparse = header[1] and not runs
+    entries = (_read_exceptions if sparse else _read_tables)(words, cardinalities, scopes, logs)
     words.skip_appendix()
     words.finish(f"the table of factor {count - 1}")
+    groups = grouped(cardinalities, scopes, entries)
     if header[2].upper() == "BAYES" and not sparse:
-        tables = _with_child_fastest(tables, logs)
-    factors = list(map(without_repeats, scopes, tables))
-    factors = factors if logs else as_logs(factors)
-    if set(cardinalities) == {2} and all(
-        len(s) <= 2 and t.min(initial=0) > -np.inf for s, t in factors
-    ):
-        return _as_ising(len(cardinalities), factors)
-    return FactorGraph(cardinalities, factors)
+        groups = _with_child_fastest(groups, logs)
+    groups = [*without_repeats(groups if logs else as_logs(groups))]
+    if set(cardinalities) == {2} and all(t.ndim <= 3 and t.min() > -np.inf for *_, t in groups):
+        return _as_ising(len(cardinalities), groups)
+    return as_factor_graph(cardinalities, groups)
 
 
 def write(model: Model, file: IO[bytes], logs: bool = False) -> None:
@@ -73,6 +72,22 @@ def write(model: Model, file: IO[bytes], logs: bool = False) -> None:
     lines += [line(len(scope), *scope) for scope, _ in factors]
     lines += ["\n" + line(table.size) + line(*table.ravel().tolist()) for _, table in factors]
     file.write("".join(lines).encode())
+
+
+def _read_scopes(words: Words, count: int, size: int) -> list[list[int]]:
+    """Check them all at once. Only if something is wrong does each say what."""
+    numbers = words.ahead[: count * (1 + MAX_AXES)]
+    whole = np.clip(np.nan_to_num(numbers), -1, 2**31).astype(int)
+    integers, scopes, end = whole.tolist(), [], 0
+    while len(scopes) < count and end < len(integers) and 0 <= integers[end] <= MAX_AXES:
+        start, end = end + 1, end + 1 + integers[end]
+        scopes.append(integers[start:end])
+    variables = np.fromiter(itertools.chain.from_iterable(scopes), int)
+    are_known = np.all((variables >= 0) & (variables < size))
+    if len(scopes) < count or end > len(whole) or not are_known or (whole != numbers)[:end].any():
+        return [_read_scope(words, factor, size) for factor in range(count)]
+    words.numbers(end, "the scopes")
+    return scopes
 
 
 def _read_scope(words: Words, factor: int, size: int) -> list[int]:
@@ -88,34 +103,57 @@ def _read_scope(words: Words, factor: int, size: int) -> list[int]:
     return scope
 
 
+def _read_tables(
+    words: Words, cardinalities: list[int], scopes: list[list[int]], logs: bool
+) -> Float[np.ndarray, " entries"]:
+    """Like the scopes, they are checked all at once."""
+    sizes = _sizes(cardinalities, scopes)
+    numbers = words.ahead[: (total := sum(sizes) + len(sizes))]
+    if len(numbers) == total and are_potentials(numbers, logs).all():
+        starts = np.cumsum([0, *sizes])[:-1] + np.arange(len(sizes))
+        if np.array_equal(numbers[starts], sizes):
+            return np.delete(words.numbers(total, "the tables"), starts)
+    return np.concatenate(
+        [_read_table(words, cardinalities, *factor, logs) for factor in enumerate(scopes)]
+    )
+
+
 def _read_table(
-    words: Words, factor: int, scope: list[int], shape: list[int], logs: bool
+    words: Words, cardinalities: list[int], factor: int, scope: list[int], logs: bool
 ) -> np.ndarray:
-    what = f"the table of factor {factor}"
-    declared = words.numbers(1, what)[0]
+    what, shape = f"the table of factor {factor}", [cardinalities[v] for v in scope]
+    declared = words.numbers(1, what).item()
     if declared != math.prod(shape):
         raise ValueError(
             f"{what} declares {declared:g} entries, but its variables {scope} have {shape} states, "
             f"which makes {math.prod(shape):,}. Correct that count"
             + (f", or the length of the table of factor {factor - 1}." if factor else ".")
         )
-    return check_potentials(words.numbers(math.prod(shape), what), what, logs).reshape(shape)
+    return words.potentials(math.prod(shape), what, logs)
 
 
 def _read_exceptions(
-    words: Words, factor: int, scope: list[int], shape: list[int], logs: bool
-) -> np.ndarray:
-    what = f"the table of factor {factor}"
-    table = np.full(shape, check_potentials(words.numbers(1, what), what, logs)[0])
-    for _ in range(words.integer(what)):
-        states = words.integers(len(scope), what)
-        if any(state >= count for state, count in zip(states, shape)):
-            raise ValueError(
-                f"{what} lists the states {states}, but its variables {scope} have {shape}. "
-                "Number them from 0, and check the count of exceptions."
-            )
-        table[*states] = check_potentials(words.numbers(1, what), what, logs)[0]
-    return table
+    words: Words, cardinalities: list[int], scopes: list[list[int]], logs: bool
+) -> Float[np.ndarray, " entries"]:
+    _require_room(sum(_sizes([max(count, 1) for count in cardinalities], scopes)))
+    tables = [np.zeros(0)]
+    for factor, scope in enumerate(scopes):
+        what, shape = f"the table of factor {factor}", [cardinalities[v] for v in scope]
+        table = np.full(shape, words.potentials(1, what, logs)[0])
+        for _ in range(words.integer(what)):
+            states = words.integers(len(scope), what)
+            if any(state >= count for state, count in zip(states, shape)):
+                raise ValueError(
+                    f"{what} lists the states {states}, but its variables {scope} have {shape}. "
+                    "Number them from 0, and check the count of exceptions."
+                )
+            table[*states] = words.potentials(1, what, logs)[0]
+        tables.append(table.ravel())
+    return np.concatenate(tables)
+
+
+def _sizes(cardinalities: list[int], scopes: list[list[int]]) -> list[int]:
+    return [math.prod(map(cardinalities.__getitem__, scope)) for scope in scopes]
 
 
 def _require_room(entries: int) -> None:
@@ -126,32 +164,35 @@ def _require_room(entries: int) -> None:
         )
 
 
-def _with_child_fastest(tables: list[np.ndarray], logs: bool) -> list[np.ndarray]:
+def _with_child_fastest(groups: list[Group], logs: bool) -> list[Group]:
     """pgmpy writes the first variable fastest, which shows if only then the tables sum to 1."""
 
-    def are_conditional(tables: list[np.ndarray]) -> bool:
+    def are_conditional(groups: list[Group]) -> bool:
         with np.errstate(over="ignore"):
-            sums = ((np.exp(table) if logs else table).sum(axis=-1) for table in tables)
+            sums = ((np.exp(tables) if logs else tables).sum(axis=-1) for *_, tables in groups)
             return all((abs(total - 1) < NORMALISED).all() for total in sums)
 
-    if not all(table.ndim for table in tables) or are_conditional(tables):
-        return tables
-    turned = [table.reshape(table.shape[::-1]).T for table in tables]
-    return turned if are_conditional(turned) else tables
+    def turned(tables: np.ndarray) -> np.ndarray:
+        return np.moveaxis(tables.reshape(len(tables), *tables.shape[:0:-1]).T, -1, 0)
+
+    if not all(group.scopes.size for group in groups) or are_conditional(groups):
+        return groups
+    others = [group._replace(tables=turned(group.tables)) for group in groups]
+    return others if are_conditional(others) else groups
 
 
-def _as_ising(size: int, factors: list[Factor]) -> SparseIsing:
-    """Expand each log-table in products of spins."""
-    h, couplings, offset = np.zeros(size), {}, 0.0  # type: ignore[var-annotated]
-    for scope, table in factors:
-        logs = table.ravel().tolist()
-        offset += sum(logs) / len(logs)
-        if len(scope) == 1:
-            h[scope[0]] += (logs[1] - logs[0]) / 2
-        elif scope:
-            (i, j), (a, b, c, d) = scope, logs
-            h[i] += ((d - a) + (c - b)) / 4
-            h[j] += ((d - a) - (c - b)) / 4
-            pair = min(i, j), max(i, j)
-            couplings[pair] = couplings.get(pair, 0) + (a - b - c + d) / 4
-    return SparseIsing(h, list(couplings), list(couplings.values()), offset)
+def _as_ising(size: int, groups: list[Group]) -> SparseIsing:
+    """Expand each log-table in products of spins. Pairs keep the order of their first factors."""
+    h, offset, edges, w = np.zeros(size), 0.0, np.zeros((0, 2), int), np.zeros(0)
+    for _, scopes, tables in groups:
+        logs = tables.reshape(len(tables), -1).T
+        offset += logs.mean(axis=0).sum()
+        if scopes.shape[1] == 1:
+            np.add.at(h, scopes[:, 0], (logs[1] - logs[0]) / 2)
+        elif scopes.shape[1] == 2:
+            a, b, c, d = logs
+            np.add.at(h, scopes.T, [((d - a) + (c - b)) / 4, ((d - a) - (c - b)) / 4])
+            edges, w = np.vstack([edges, np.sort(scopes)]), np.append(w, (a - b - c + d) / 4)
+    _, first, pair = np.unique(edges @ [size, 1], return_index=True, return_inverse=True)
+    order = np.argsort(first)
+    return SparseIsing(h, edges[first[order]], np.bincount(pair, w)[order], float(offset))

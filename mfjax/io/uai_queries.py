@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
-from mfjax.io.files import Words, naming, read_text
+from mfjax.io.files import naming, read_text
 from mfjax.io.potentials import line
+from mfjax.io.words import Words
 from mfjax.methods.base import Result
 from mfjax.models.base import Model
 from mfjax.solve.memory import require_memory

@@ -119,8 +119,7 @@ def _shown(cell: object) -> str:
 
 
 def _spins(numbers: np.ndarray, reading: str) -> Table:
-    values = np.where(numbers == 0, np.float32(-1), numbers.astype(np.float32, copy=False))
-    return Table(values, reading=(reading,))
+    return Table(numbers.astype(np.float32, copy=False) - (numbers == 0), reading=(reading,))
 
 
 def _from_one_and_two(numbers: np.ndarray, counts: np.ndarray) -> np.ndarray | None:

@@ -1,10 +1,12 @@
 """How a user's list of factors lies in stacks of one shape."""
 
+from typing import Self
+
 import numpy as np
 from jaxtyping import Int
 
 from mfjax.arrays import Tree
-from mfjax.structure.base import Structure
+from mfjax.structure.base import Structure, ragged
 
 
 class Listing(Structure):
@@ -33,6 +35,13 @@ class Listing(Structure):
             (self.part(item, self.stacks[stack], 1), self.part(item, tables[stack]))
             for item, stack in enumerate(self.entries[:, 0].tolist())
         ]
+
+    def singly(self, places: Int[np.ndarray, " factors"]) -> Self:
+        """List each factor on its own, at its place."""
+        item, row = ragged(abs(self.entries[:, 2]))
+        entries = np.full((len(places), 3), -1, np.int32)
+        entries[places, 0], entries[places, 1] = self.entries[item, 0], self.entries[item, 1] + row
+        return self.of(self.size, entries, *self.stacks)
 
     @property
     def order(self) -> Int[np.ndarray, " factors"]:

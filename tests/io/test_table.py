@@ -118,3 +118,30 @@ def test_different_values_stay_different(tmp_path, words):
     text = "p,q\n" + "".join(f"{a},{b}\n" for a in words for b in words)
     (tmp_path / "d.csv").write_bytes(text.encode("cp1252"))
     assert len(np.unique(mf.load_table(tmp_path / "d.csv").values, axis=0)) == 9
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: text,
+        lambda text: "Survey\n\n" + text.replace(",", "\t").replace("1\n", "1\n\n"),
+        lambda text: text.replace(",", "  ").replace("0", "-1.0"),
+        lambda text: text.replace(",", "; ").replace("\n", ";\n"),
+        lambda text: text[:-2] + "yes\n# checked\n",
+    ],
+)
+def test_long_tables_are_read_like_short_ones(tmp_path, change):
+    rows = np.append(np.random.default_rng(0).integers(2, size=(3000, 3)), [[0, 0, 1]], axis=0)
+    text = "p,q,r\n" + "".join(f"{p},{q},{r}\n" for p, q, r in rows)
+    table = read(tmp_path, change(text))
+    assert table.names == ("p", "q", "r")
+    assert_array_equal(table.values, 2 * rows - 1)
+
+
+def test_the_end_of_a_long_table_is_checked_too(tmp_path):
+    text = "p,q\n\n" + "1,0\n0,1\n\n" * 1000
+    assert read(tmp_path, text + "q,p\n1,0\n").values[-1].tolist() == [-1, 1]
+    assert np.isnan(read(tmp_path, text + "1,-99\n", missing=-99).values[-1, 1])
+    for end, message in ("1,7", "3003, column 2"), ("1,700", "3003, c"), ("1,0,1", "3003 has 3"):
+        with pytest.raises(ValueError, match=f"line {message}"):
+            read(tmp_path, text + end)
