@@ -51,6 +51,7 @@ from .reliability import estimate_error as estimate_error
 from .response import covariance as covariance
 from .response import cumulant as cumulant
 from .sampling import sample as sample
+from .solve.solvers import OnChip as OnChip
 from .solve.solvers import Unrolled as Unrolled
 from .variables.categorical import Categorical as Categorical
 from .variables.spins import Spins as Spins

@@ -15,10 +15,12 @@ from numpy.typing import ArrayLike
 
 from mfjax.arrays import Flag, first_true, in_current_precision, is_traced, standard_promotion
 from mfjax.errors import UnsupportedError
+from mfjax.interactions.dense import Dense
 from mfjax.methods.base import Method, Result, Start
 from mfjax.methods.bethe import Bethe
 from mfjax.methods.compatibility import check_compatible, check_types, is_compatible, refusal
 from mfjax.methods.default.choice import default_method
+from mfjax.methods.mean_field import MeanField
 from mfjax.methods.plefka.method import Naive
 from mfjax.models.base import Model
 from mfjax.models.problem import Problem, as_evidence
@@ -27,7 +29,7 @@ from mfjax.solve.batch import batch_count, batch_shape, map_members
 from mfjax.solve.devices import on_each_device
 from mfjax.solve.implicit import default_tol
 from mfjax.solve.memory import require_memory
-from mfjax.solve.solvers import Implicit, Solver, Unrolled
+from mfjax.solve.solvers import Implicit, OnChip, Solver, Unrolled
 from mfjax.solve.streaming import PATIENCE, run_batch
 from mfjax.tuning import WORK_A_SECOND
 
@@ -85,7 +87,7 @@ def prepare(
     init: Result | ArrayLike | None = None,
     tol: float | None = None,
     max_steps: int | None = None,
-    solver: Unrolled | None = None,
+    solver: Solver | None = None,
     budget: float | None = None,
     solves: float = 1,
 ) -> tuple[Method, Solver, Request]:
@@ -94,6 +96,8 @@ def prepare(
     evidence = as_evidence(model, evidence)
     if budget is not None and (method is not None or solver is not None):
         raise ValueError("budget is for the default method. Leave it out, or name no method.")
+    if method is None and isinstance(solver, OnChip):
+        raise ValueError(f"{solver} cannot run the default's tests. Name a method, such as TAP().")
     if method is None and solver is not None:
         method = Naive() if is_compatible(model.outline, Naive()) else Bethe()
     elif method is None:
@@ -189,17 +193,21 @@ _implicit = lru_cache(Implicit)
 
 
 def _as_solver(
-    model: Model, method: Method, tol: float | None, max_steps: int | None, solver: Unrolled | None
+    model: Model, method: Method, tol: float | None, max_steps: int | None, solver: Solver | None
 ) -> Solver:
     if tol is not None and (is_traced(tol) or not tol >= 0):
         raise ValueError(f"tol must be a plain number from 0 up, such as 1e-5, not {tol}.")
-    if solver is None:
+    if solver is None or isinstance(solver, OnChip):
         steps = method.core.MAX_STEPS if max_steps is None else max_steps
         if not isinstance(steps, numbers.Integral) or steps < 0:
             raise ValueError(f"max_steps must be a plain whole number from 0 up, not {steps}.")
-        return _implicit(
+        usual = _implicit(
             default_tol(model.dtype) if tol is None else float(tol), min(int(steps), 2**30)
         )
+        if solver is None:
+            return usual
+        _check_on_chip(model, method)
+        return solver.replace(**vars(usual), size=model.size)
     if not isinstance(solver, Unrolled):
         raise TypeError(f"Expected a solver, not {solver!r}. Pass one, such as mf.Unrolled(5).")
     if not method.core.ITERATES:
@@ -209,6 +217,21 @@ def _as_solver(
     return solver.replace(
         tol=(solver.tol or default_tol(model.dtype)) if tol is None else float(tol)
     )
+
+
+def _check_on_chip(model: Model, method: Method) -> None:
+    outline, most = model.outline, OnChip.MAX_SPINS
+    if not isinstance(method.core, MeanField):
+        need = f"a mean field method, such as TAP(), not {method}"
+    elif type(outline.couplings) is not Dense:
+        need = f"an Ising model, not {outline.name}"
+    elif outline.size > most:
+        need = f"at most {most} spins, not {outline.size:,}"
+    elif model.dtype != np.float32:
+        need = f"float32, not {model.dtype}"
+    else:
+        return
+    raise ValueError(f"OnChip() needs {need}. Leave out `solver`.")
 
 
 def as_mean(model: Model, mean: Any, name: str = "mean") -> Float[Array, "*batch n"]:

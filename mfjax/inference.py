@@ -34,7 +34,7 @@ def infer(
     *,
     restarts: int = 0,
     anneal: bool = True,
-    solver: Unrolled | None = None,
+    solver: Solver | None = None,
     budget: float | None = None,
 ) -> Result:
     """Estimate the means, marginals and ln Z of each model in a batch.
@@ -50,7 +50,7 @@ def infer(
         restarts: How many more starts to try, for a method with several optima. See `Restarted`.
         anneal: Whether half of the random restarts are first cooled from a high temperature.
         solver: `Unrolled(steps)`, to take that many plain steps and differentiate through them. The
-            method is then `Naive()` by default.
+            method is then `Naive()` by default. Or `OnChip()`, for small dense models on a GPU.
         budget: The most that the default may spend on a member, in CPU seconds by a fixed model of
             the costs: about 10 by default.
 
@@ -63,7 +63,7 @@ def infer(
     elif restarts != 0:
         method = with_restarts(method, model.outline, restarts, anneal)
     result = solve_batch(method, chosen, request)
-    if solver is None:
+    if not isinstance(solver, Unrolled):
         warn_of_failures(result.converged, method, result, STOPPING)
     return result
 

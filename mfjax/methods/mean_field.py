@@ -94,9 +94,8 @@ class MeanField(Method):
     def solve(self, problem: Problem, init: Start | None, solver: Solver) -> Result:
         root, problem = self.root(problem, init, solver)
         variables = problem.system().variables
-        field = finite_part(root.state)
-        mean, change = variables.mean(field), jax.checkpoint(type(self).entropy_change)
-        entropy = variables.entropy(field, mean) + change(self, problem.without_nan(), mean)
+        mean = variables.mean(field := finite_part(root.state))
+        entropy = variables.entropy(field, mean) + solver.run(_entropy_change, self, problem, mean)
         return Result.at(
             root,
             variables.expectation(root.state),
@@ -196,6 +195,11 @@ class MeanFieldEquation(MethodEquation):
     def _update(self, system: System, field: Vector) -> Vector:
         mean = system.variables.mean(field)
         return system.variables.where_free(system.h + self.method.effective_field(system, mean))
+
+
+@jax.checkpoint
+def _entropy_change(method: MeanField, problem: Problem, mean: Vector) -> Scalar:
+    return method.entropy_change(problem.without_nan(), mean)
 
 
 def _operators(point: tuple[MeanFieldEquation, Vector]) -> tuple[Linear, Linear]:

@@ -1,7 +1,7 @@
 """Two ways to minimise a free energy over the effective fields, with no damping to choose."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -47,7 +47,7 @@ class _Descent(NamedTuple):
     log_z: Scalar
     hint: Vector | None
     residual: Scalar
-    recent: Float[Array, " memory"]
+    recent: tuple[Scalar, ...]
     rate: Scalar
 
     @property
@@ -67,19 +67,18 @@ def descend(
     A step is kept if the free energy is no higher than it recently was.
     """
     zero, high = jnp.zeros_like(start), jnp.asarray(jnp.inf, start.dtype)
-    first = _Descent(
-        start, zero, zero, -high, hint, high, jnp.full(MEMORY, high), jnp.ones_like(high)
-    )
+    first = _Descent(start, zero, zero, -high, hint, high, (high,) * MEMORY, jnp.ones_like(high))
     return search(lambda problem: partial(_descend, landscape(problem)), problem, first, stopping)
 
 
 def _descend(evaluate: Evaluate, old: _Descent, info: StepInfo) -> _Descent:
     new = evaluate(old.field + old.rate * old.direction + info.nudge(old.field), old.hint)
-    accept = info.first | info.nudge_now | (new.log_z >= jnp.min(old.recent) - new.rounding)
+    lowest = reduce(jnp.minimum, old.recent)
+    accept = info.first | info.nudge_now | (new.log_z >= lowest - new.rounding)
     moved = new.mean - old.mean
     rate = inner(moved, new.field - old.field) / inner(moved, old.direction - new.direction)
     rate = jnp.where(~info.first & (rate > 0), jnp.clip(rate, SLOWEST, FASTEST), 1)
-    accepted = _Descent(*new, new.residual, jnp.append(old.recent[1:], new.log_z), rate)
+    accepted = _Descent(*new, new.residual, (*old.recent[1:], new.log_z), rate)
     return select(accept, accepted, old._replace(rate=SHRINK * old.rate))
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from mfjax.arrays import Scalar, Vector, select, varying_alike
 from mfjax.pytree import Module
@@ -21,6 +21,9 @@ from mfjax.solve.rules import custom_jvp
 class Stopping(NamedTuple):
     tol: float
     max_steps: int | Int[Array, ""]
+
+
+Runner = Callable[..., PyTree]  # calls a function on its arguments, in some place
 
 
 class Root(NamedTuple):
@@ -56,15 +59,17 @@ def default_tol(dtype: np.dtype) -> float:
     return 1e-5 if dtype == np.float32 else 1e-10
 
 
-@partial(custom_jvp, static=1)
-def solve(stopping: Stopping, equation: Equation, start: Vector) -> Root:
+@partial(custom_jvp, static=2)
+def solve(run: Runner, stopping: Stopping, equation: Equation, start: Vector) -> Root:
     """Solve `equation`, differentiably in its parameters to any order."""
-    return equation.find_root(start, stopping)
+    return run(partial(type(equation).find_root, stopping=stopping), equation, start)
 
 
 @partial(solve.defjvp, symbolic_zeros=True)
-def _solve_jvp(stopping: Stopping, primals: tuple, tangents: tuple) -> tuple[Root, Root]:
-    root, kind = solve(stopping, *primals), type(primals[0])
+def _solve_jvp(
+    run: Runner, stopping: Stopping, primals: tuple, tangents: tuple
+) -> tuple[Root, Root]:
+    root, kind = solve(run, stopping, *primals), type(primals[0])
     # A failed member is differentiated at a harmless point, so that masking it leaves no NaN.
     finite = jnp.isfinite(root.log_z)
     equation, state = primals[0], select(finite, root.state, jnp.zeros_like(root.state))
@@ -80,7 +85,8 @@ def _solve_jvp(stopping: Stopping, primals: tuple, tangents: tuple) -> tuple[Roo
 
     def inverse(transposed: bool, _: Callable, target: Vector) -> Vector:
         tol = min(stopping.tol, default_tol(target.dtype))
-        return equation.solve_linear(state, target, tol, transposed)
+        solve_linear = partial(kind.solve_linear, tol=tol, transposed=transposed)
+        return run(solve_linear, equation, state, target)
 
     d_state = lax.custom_linear_solve(system, push, partial(inverse, False), partial(inverse, True))
     still = jax.tree.map(partial(zero_from_primal, symbolic_zeros=True), root)

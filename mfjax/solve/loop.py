@@ -5,7 +5,9 @@ suit the platform, with the stragglers regrouped so that they hold up no one els
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Protocol, Self, TypeVar
 
@@ -21,6 +23,8 @@ from mfjax.tuning import CACHE_BYTES, NARROWING
 REGROUP_BYTES = 2**29  # the most that an accelerator copies to regroup stragglers
 LAUNCH_BYTES = 2**24  # below this, a step on an accelerator takes as long as its launches
 STRIDE = 4  # steps between an accelerator's reports to the host, each of which stalls it
+
+_is_within_kernel = ContextVar("is_within_kernel", default=False)
 
 
 class Carry(Protocol):
@@ -41,7 +45,23 @@ def iterate(stepper: Stepper[State], problem: PyTree[Array], start: State) -> St
     `stepper` does the work that all steps share, and must not close over traced arrays.
     The loop has no derivative: see `implicit`.
     """
+    if _is_within_kernel.get():
+        return _alone(stepper, problem, start)
     return _loop(stepper, ())(*varying_alike((problem, start)))
+
+
+@contextmanager
+def within_kernel() -> Iterator[None]:
+    """There, each member has threads of its own, and no step waits for the host."""
+    token = _is_within_kernel.set(True)
+    try:
+        yield
+    finally:
+        _is_within_kernel.reset(token)
+
+
+def _alone(stepper: Stepper[State], problem: PyTree, state: State) -> State:
+    return lax.while_loop(lambda state: state.running, stepper(problem), state)
 
 
 def _loop(stepper: Stepper[State], mapped: Mapped) -> Callable[[PyTree, State], State]:
@@ -51,7 +71,7 @@ def _loop(stepper: Stepper[State], mapped: Mapped) -> Callable[[PyTree, State], 
     @standard_promotion()
     def run(problem: PyTree, state: State) -> State:
         if not mapped and jax.default_backend() == "cpu":
-            return lax.while_loop(lambda state: state.running, stepper(problem), state)
+            return _alone(stepper, problem, state)
         if not mapped:
             return _advance(stepper, (), 0, STRIDE, problem, state)
         batch = _Batch(stepper, mapped, problem, state)

@@ -3,9 +3,13 @@
 import numbers
 from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import field
+from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import PyTree
 
 from mfjax.arrays import Flag, Scalar, Vector, is_traced, or_nan
 from mfjax.pytree import Module
@@ -26,27 +30,63 @@ class Iteration(Equation):
     def has_nan(self) -> Flag: ...
 
 
-class Implicit(Module):
-    """Iterate until the equation holds, and differentiate the solution."""
-
+class Solver(Module):
     STATIC = ("tol",)
+
+    @abstractmethod
+    def solve(self, equation: Any, start: Vector) -> Root: ...
+
+    def run(self, function: Callable, *arguments: PyTree) -> PyTree:
+        """Call a function of one member where this solver works."""
+        return function(*arguments)
+
+
+class Implicit(Solver):
+    """Iterate until the equation holds, and differentiate the solution."""
 
     tol: float
     max_steps: int
 
     def solve(self, equation: Equation, start: Vector) -> Root:
         stopping = Stopping(self.tol, self.max_steps)
-        return implicit.solve(stopping, equation, lax.stop_gradient(start))
+        return implicit.solve(self.run, stopping, equation, lax.stop_gradient(start))
 
 
-class Unrolled(Module):
+class OnChip(Implicit):
+    """Run each member's whole solve in one GPU kernel, which reads its couplings once.
+
+    It takes `Naive`, `TAP` and other `MeanField` methods on an `Ising` model of up to 128 spins, in
+    float32, and needs JAX 0.11 or newer. Without a GPU the kernel is interpreted, which is slow.
+    """
+
+    MAX_SPINS: ClassVar[int] = 128
+
+    tol: float = field(default=0, init=False)
+    max_steps: int = field(default=0, init=False)
+    size: int = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        if jax.__version_info__ < (0, 11):
+            raise ValueError(
+                f"OnChip() needs JAX 0.11 or newer, and so Python 3.12; this is JAX "
+                f"{jax.__version__}. Upgrade it, or leave out `solver`."
+            )
+
+    def run(self, function: Callable, *arguments: PyTree) -> PyTree:
+        from mfjax.solve.on_chip.kernel import on_chip  # Pallas is slow to import
+
+        return on_chip(self.size, function, *arguments)
+
+    def __repr__(self) -> str:
+        return "OnChip()"
+
+
+class Unrolled(Solver):
     """Take `steps` plain steps, and differentiate through them.
 
     Each updates all the means, or all the log-messages, at once, and keeps the share `damping` of
     the old ones. The result has `converged` if its residual is at most `tol`, and never warns.
     """
-
-    STATIC = ("tol",)
 
     steps: int
     damping: float | Scalar = 0
@@ -71,6 +111,3 @@ class Unrolled(Module):
 
     def __repr__(self) -> str:
         return f"Unrolled({self.steps}, damping={self.damping})"
-
-
-Solver = Implicit | Unrolled

@@ -1,0 +1,1 @@
+"""One GPU kernel that runs a member's whole solve, with its couplings held in registers."""

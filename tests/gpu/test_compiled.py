@@ -1,0 +1,38 @@
+"""What the main jobs compile to for an H100."""
+
+import jax
+import pytest
+
+import mfjax as mf
+from tests.gpu.h100 import compiled, needs_compiler
+from tests.gpu.test_on_chip import Own
+
+pytestmark = needs_compiler
+MIB = 2**20
+
+
+def glasses(count, size):
+    return (jax.ShapeDtypeStruct((count, *[size] * rank), "float32") for rank in (1, 2))
+
+
+@pytest.mark.parametrize(
+    ("method", "size"), [(mf.TAP(), 64), (mf.Naive(), 16), (Own(), 32)], ids=str
+)
+def test_a_solve_on_chip_leaves_nothing_to_the_host(method, size):
+    program = compiled(
+        lambda h, w: mf.infer(mf.Ising(h, w), method, solver=mf.OnChip()), *glasses(65_536, size)
+    )
+    assert not {"While", "Conditional"} & set(program.thunks) and len(program.thunks) <= 20
+    assert program.spills and not any(program.spills)
+    assert program.workspace < 100 * MIB
+
+
+@pytest.mark.parametrize("size", [50, 128])
+def test_so_does_a_gradient_with_evidence(size):
+    def loss(h, w, evidence):
+        return mf.infer(mf.Ising(h, w), mf.TAP(), evidence, solver=mf.OnChip()).mean.var()
+
+    h, w = glasses(4096, size)
+    program = compiled(jax.grad(loss, (0, 1)), h, w, h)
+    assert "While" not in program.thunks
+    assert program.spills and (size > 64 or not any(program.spills))
