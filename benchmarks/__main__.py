@@ -58,13 +58,13 @@ def main() -> None:
                 flush=True,
             )
             rows.append(row)
+            if options.json:  # at once, since a run may be cut short
+                everything[job] = rows
+                options.json.write_text(json.dumps(everything, indent=1, default=float))
         if not rows:
-            print(f"{job}: skipped, since it needs --data, --pgmax or a full run\n")
+            print(f"{job}: skipped, since it needs --data, --pgmax, a GPU or a full run\n")
             continue
         jax.clear_caches()
-        everything[job] = rows
-        if options.json:
-            options.json.write_text(json.dumps(everything, indent=1, default=float))
         if options.plot and hasattr(module, "draw") and not options.quick:
             module.draw(rows, options.plot)
         marker, table = f"<!-- {job} {jax.default_backend()} -->\n", markdown(rows)

@@ -100,6 +100,10 @@ def sum_rows(values: Array) -> Array:
     return _fold(jnp.add, jnp.sum, values)
 
 
+def multiply_rows(values: Array) -> Array:
+    return _fold(jnp.multiply, jnp.prod, values)
+
+
 def max_rows(values: Array) -> Array:
     return _fold(jnp.maximum, jnp.max, values)
 

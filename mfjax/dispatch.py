@@ -57,8 +57,11 @@ class Query(Module):
 
     def hopeful(self, model: Model) -> Self | None:
         """Return a query that a plain call tries first: see `Method.hopeful`."""
-        method = self.method.hopeful(model)
+        method = self.method.hopeful(model) if isinstance(self.solver, Implicit) else None
         return None if method is None else self.replace(method=method)
+
+    def is_sound(self, answer: PyTree[Array]) -> bool:
+        return bool(_has_no_failure(answer))
 
     def work(self, model: Model) -> float:
         """Estimate one member's time: see `Method.work`."""
@@ -112,15 +115,25 @@ def run(query: Query, request: Request) -> PyTree:
     model, evidence = request.problem[:2]
     if evidence is not None:
         query = query.replace(method=query.method.specialised(model.outline, evidence))
-    if (hopeful := query.hopeful(model)) and not is_traced((query, request)):
+    kind = hash((type(query), type(query.method), model.outline))
+    if (
+        (hopeful := query.hopeful(model))
+        and kind not in _DISAPPOINTED
+        and not is_traced((query, request))
+    ):
         answer = _launch(hopeful, request)
-        if not is_traced(answer) and _is_sound(answer):
-            return answer
+        if not is_traced(answer):
+            if query.is_sound(answer):
+                return answer
+            _DISAPPOINTED.add(kind)
     return _launch(query, request)
 
 
+_DISAPPOINTED: set[int] = set()  # their full programs are compiled, so hope would save nothing
+
+
 @jax.jit
-def _is_sound(answer: PyTree[Array]) -> Flag:
+def _has_no_failure(answer: PyTree[Array]) -> Flag:
     """Every query marks a failure, by a NaN or by a flag that is false."""
     marks = (leaf if leaf.dtype == bool else leaf == leaf for leaf in jax.tree.leaves(answer))
     return jnp.array([mark.all() for mark in marks]).all()

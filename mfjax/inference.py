@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from mfjax.arrays import Vector, or_nan
 from mfjax.dispatch import Query, Request, as_mean, prepare, run
 from mfjax.escalation import escalated
-from mfjax.failures import STOPPING, warn_of_failures
+from mfjax.failures import STOPPING, known_failures, warn_of_failures
 from mfjax.interactions.system import System
 from mfjax.methods.base import Method, Result
 from mfjax.methods.compatibility import check_compatible, check_types
@@ -75,6 +75,9 @@ def solve_batch(method: Method, solver: Solver, request: Request) -> Result:
 class _Inference(Query):
     def work(self, model: Model) -> float:
         return self.method.work(model)
+
+    def is_sound(self, answer: Result) -> bool:
+        return known_failures(answer.converged) is None
 
     def answer(self, request: Request) -> Result:
         problem, init, _ = request

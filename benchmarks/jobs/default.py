@@ -21,9 +21,9 @@ def rows(settings):
         if settings.only not in family:
             continue
         model, truth = build(np.random.default_rng(2027), count)
-        start = time.perf_counter()
+        start = time.process_time()
         result = jax.block_until_ready(mf.infer(model))
-        seconds = time.perf_counter() - start
+        seconds = time.process_time() - start
         # Where a method is refused, or would invert large matrices, the best of the others counts.
         methods = [m for m in NAMED if is_compatible(model.outline, m)]
         methods = [m for m in methods if m != mf.AdaptiveTAP() or model.size < 500]
@@ -50,5 +50,5 @@ def summary(family, errors, named, converged, estimates, seconds):
         "Worst of those": f"{errors[converged > 0].max(initial=0):.3f}",
         "Estimate within 3×": int(np.sum((ratios > 1 / 3) & (ratios < 3))),
         "Wrong, and flagged": f"{sum(errors > WRONG)}, {sum(estimates[errors > WRONG] > WRONG)}",
-        "Seconds each": f"{seconds.mean():.1f}",
+        "CPU seconds each": f"{seconds.mean():.1f}",
     }

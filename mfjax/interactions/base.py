@@ -41,6 +41,14 @@ class ExactEngine(NamedTuple):
     hopeful: "ExactEngine | None" = None  # as for `Method.hopeful`
 
 
+class Reduction(NamedTuple):
+    variables: Variables
+    h: Vector
+    energy: Callable[[Vector], Scalar]  # with the other variables at their best for these means
+    restricted: Callable[[Vector], Vector]  # from a field of all the variables
+    extended: Callable[[Vector], Vector]  # and back to one
+
+
 class Scores(NamedTuple):
     energies: Float[Array, " chains"]
     zeros_met: Float[Array, " chains"] | int
@@ -150,6 +158,10 @@ class Interaction(Module):
         return jnp.zeros_like(mean, shape=())
 
     # Mean field.
+
+    def summed_out(self, system: "System") -> "Reduction | None":
+        """Return a smaller problem that has the same solutions under naive mean field."""
+        return None
 
     def residual_variance(self, mean: Vector) -> Scalar:
         """Return the variance that is left after the best additive fit, which is 2 T₂."""

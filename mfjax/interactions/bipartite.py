@@ -7,10 +7,11 @@ from jaxtyping import Array, Float, Int
 
 from mfjax.arrays import Scalar, Vector, einsum, matmul
 from mfjax.interactions import layers, sweeps
-from mfjax.interactions.base import ExactEngine, Scopes
+from mfjax.interactions.base import ExactEngine, Reduction, Scopes
 from mfjax.interactions.marginals import Joints
 from mfjax.interactions.pairs import Pairs
 from mfjax.interactions.system import System
+from mfjax.solve.noise import uniform
 from mfjax.variables.base import Marginals, States
 from mfjax.variables.spins import Spins
 
@@ -57,6 +58,9 @@ class Bipartite(Pairs):
     def quadratic(self, entries: Array, vector: Vector) -> Scalar:
         return 2 * matmul(matmul(vector[: len(entries)], entries), vector[len(entries) :])
 
+    def summed_out(self, system: System) -> Reduction:
+        return layers.reduction(system)
+
     def dense(self) -> Float[Array, "n n"]:
         upper = jnp.pad(self.entries, ((0, self.entries.shape[1]), (len(self.entries), 0)))
         return upper + upper.T
@@ -71,11 +75,14 @@ class Bipartite(Pairs):
     def to_vertices(self, edges: Edges) -> Vector:
         return jnp.concatenate([edges[0].sum(axis=1), edges[1].sum(axis=0)])
 
+    def vertex_products(self, edges: Edges) -> Vector:
+        return jnp.concatenate([edges[0].prod(axis=1), edges[1].prod(axis=0)])
+
     def reverse(self, edges: Edges) -> Edges:
         return edges[::-1]
 
     def like_w(self, edges: Edges) -> Array:
-        return edges[0]
+        return edges[1]
 
     def by_scope(self, like_w: Array) -> Float[Array, "f ..."]:
         return like_w.reshape(-1, *like_w.shape[2:])
@@ -112,7 +119,7 @@ class Bipartite(Pairs):
         own = jnp.split(own, [len(w)], axis=-1)
 
         def drawn(key: Array, fields: States) -> States:
-            noise = jax.random.uniform(key, fields.shape, w.dtype, minval=-1)
+            noise = 2 * uniform(key, fields.shape, w.dtype) - 1
             return jnp.where(noise < jnp.tanh(fields), 1, -jnp.ones_like(fields))
 
         def sweep(key: Array, layers: list[States]) -> list[States]:

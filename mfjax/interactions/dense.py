@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from mfjax.arrays import Vector, matmul, take
+from mfjax.arrays import Vector, matmul, multiply_rows, sum_rows, take
 from mfjax.interactions import sweeps
 from mfjax.interactions.base import Interaction, Scopes
 from mfjax.interactions.marginals import Joints
 from mfjax.interactions.pairs import Pairs
 from mfjax.interactions.system import System
-from mfjax.solve.loop import anywhere
+from mfjax.solve.loop import anywhere, runs_on_cpu
 from mfjax.tuning import MAX_DOT_LENGTH, SLOW_TRANSPOSE
 from mfjax.variables.base import Marginals, States
 from mfjax.variables.spins import Spins
@@ -76,7 +76,7 @@ class Dense(AllPairs, Pairs):
         def symmetrised(w: Matrix) -> Matrix:
             return hollow((w + w.T) / 2)
 
-        if len(w) < SLOW_TRANSPOSE:
+        if len(w) < SLOW_TRANSPOSE or not runs_on_cpu():
             return cls(symmetrised(w))
         lopsided = anywhere(~is_symmetric(jax.lax.stop_gradient(w)))
         return cls(jax.lax.cond(lopsided, symmetrised, hollow, w))
@@ -93,10 +93,13 @@ class Dense(AllPairs, Pairs):
         return self.entries
 
     def to_edges(self, vector: Vector) -> Matrix:
-        return jnp.broadcast_to(vector[:, None], self.entries.shape)
+        return jnp.broadcast_to(vector, self.entries.shape)  # by columns, which reduce faster
 
     def to_vertices(self, edges: Matrix) -> Vector:
-        return matmul(edges, jnp.ones(len(edges), edges.dtype))
+        return sum_rows(edges)
+
+    def vertex_products(self, edges: Matrix) -> Vector:
+        return multiply_rows(edges)
 
     def reverse(self, edges: Matrix) -> Matrix:
         return edges.T

@@ -14,6 +14,7 @@ from mfjax.interactions import sweeps
 from mfjax.interactions.base import Linear
 from mfjax.interactions.dense import AllPairs, Dense
 from mfjax.interactions.system import System
+from mfjax.solve.noise import uniform
 from mfjax.structure.layout import row_layout
 from mfjax.structure.tables import strength
 from mfjax.variables.base import States
@@ -78,7 +79,7 @@ class DenseTables(AllPairs):
             return chosen.at[variable].set(drawn), None
 
         def sweep(key: Array, chosen: Float[Array, "n q chains"]) -> Array:
-            marks = jax.random.uniform(key, (n, chains), states.dtype)
+            marks = uniform(key, (n, chains), states.dtype)
             return lax.scan(
                 update, chosen, (jnp.arange(n), self.matrix.reshape(n, q, -1), own, marks)
             )[0]

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import cached_property, lru_cache, reduce
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -15,6 +14,7 @@ from mfjax.arrays import finite_part, fusion_barrier, take
 from mfjax.interactions import sweeps
 from mfjax.interactions.base import Scores
 from mfjax.interactions.system import System
+from mfjax.solve.noise import uniform
 from mfjax.structure.base import extended, ragged
 from mfjax.structure.blocking import Blocking
 from mfjax.structure.tensors import TensorNetwork
@@ -67,7 +67,7 @@ class Lookups:
             return fusion_barrier(reduce(jnp.add, found)).mT
 
         def noise(key: Array) -> Callable[[Array], Array]:
-            marks = jax.random.uniform(key, shape, buffer.dtype)
+            marks = uniform(key, shape, buffer.dtype)
             return lambda first: lax.dynamic_slice_in_dim(marks, first, width)
 
         def draw(fields: Array, marks: Array, _: Array) -> Array:

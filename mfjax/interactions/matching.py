@@ -16,10 +16,11 @@ from mfjax.arrays import (
     Vector,
     finite_part,
     fusion_barrier,
+    inner,
     largest,
-    log_sum_exp,
     matmul,
     safe_log,
+    softplus,
 )
 from mfjax.errors import TooLargeError, UnsupportedError
 from mfjax.interactions.base import EdgeProbs, ExactEngine, Interaction, Linear, Scopes
@@ -34,15 +35,20 @@ from mfjax.variables.spins import Spins
 MAX_DEGREE = 20  # of a vertex that is written as a table
 
 Edges = Float[Array, "rows columns"]
+Messages = Float[Array, "2 rows columns"]
 
 
 class Matched(Spins):
     """Edges that are 0 or 1. A field is their log-odds less ln `weights`, which may be 0."""
 
     weights: Vector | None = None
+    log_weights: Vector | None = None
+
+    def weighted(self, weights: Vector) -> Self:
+        return self.replace(weights=weights, log_weights=fusion_barrier(safe_log(weights)))
 
     def log_odds(self, field: Vector) -> Vector:
-        return _add(safe_log(self.weights), field)  # type: ignore[arg-type]
+        return _add(self.log_weights, field)  # type: ignore[arg-type]
 
     def given(self, h: Vector, evidence: Values | None) -> tuple[Self, Vector]:
         return self.replace(evidence=evidence), h
@@ -92,7 +98,7 @@ class Matching(Interaction):
 
     @property
     def message_count(self) -> int:
-        return self.weights.size
+        return 2 * self.weights.size
 
     def series_entries(self, order: int) -> int:
         return 0
@@ -162,40 +168,45 @@ class Matching(Interaction):
 
 
 class MatchingRule(MessageRule):
-    """The messages are what the columns send; what the rows reply follows from them."""
+    """The messages are what the columns send, and what the rows reply to that."""
 
     IS_CONVEX = True
 
     def __init__(self, couplings: Matching, system: System) -> None:
-        self.barred, self.row_slack, self.column_slack = couplings.conditions(system)
-        self.zero, self.h = jnp.zeros_like(self.barred), system.h.reshape(self.barred.shape)
+        self.barred, row_slack, column_slack = couplings.conditions(system)
+        self.slacks, self.h = (column_slack, row_slack), system.h.reshape(self.barred.shape)
+        self.zero = jnp.zeros_like(self.barred, shape=(2, *self.barred.shape))
         absent = jnp.where(couplings.weights == 0, couplings.weights * jnp.exp(self.h), 1)
         self.weights = jnp.where(self.barred == 0, absent, 1)  # of which only the zeros count
-        self.log_weights = safe_log(couplings.weights) + self.h + self.barred
+        self.log_weights = system.variables.log_odds(system.h).reshape(self.h.shape) + self.barred  # type: ignore[attr-defined]
 
-    def collect(self, messages: Edges) -> Vector:
-        return _add(self.barred, _add(messages, self._from_rows(messages))).ravel()
+    def collect(self, messages: Messages) -> Vector:
+        return _add(self.barred, _add(*messages)).ravel()
 
-    def send(self, messages: Edges, field: Vector, semiring: Semiring) -> Edges:
+    def send(self, messages: Messages, field: Vector, semiring: Semiring) -> Messages:
         if semiring != SUM_PRODUCT:
             raise UnsupportedError("tables, for any sum but the usual one")
-        incoming = self._from_rows(messages)
-        return _reply(self.weights.T, self.log_weights.T, incoming.T, self.column_slack).T
+        from_columns = self._reply(messages[1], 0)
+        return jnp.stack([from_columns, self._reply(from_columns, 1)])
 
-    def log_z(self, messages: Edges, field: Vector) -> Scalar:
+    def log_z(self, messages: Messages, field: Vector) -> Scalar:
         """Return Σ ln Z_vertex - Σ ln Z_edge, where a forced edge leaves just its weight."""
-        incoming = self.collect(messages).reshape(messages.shape)
+        incoming = self.collect(messages).reshape(self.h.shape)
         odds = _add(self.log_weights, incoming)
         forced, is_open = odds == jnp.inf, jnp.isfinite(odds)
-        total = jnp.sum(jnp.where(forced, self.log_weights, _absent_odds(self.weights, incoming)))
-        total -= jnp.sum(jnp.where(is_open, jax.nn.softplus(finite_part(odds)), 0))
-        sides = odds - finite_part(messages), self.log_weights + finite_part(messages)
-        for axis, (side, slack) in enumerate(zip(sides, (self.column_slack, self.row_slack))):
-            side = jnp.where(is_open, side, -jnp.inf)
-            vertices = log_sum_exp(jnp.stack([log_sum_exp(side.T if axis else side), slack]))
-            count = forced.sum(axis)
+        terms = jnp.where(forced, self.log_weights, _absent_odds(self.weights, incoming))
+        total = jnp.sum(fusion_barrier(terms - jnp.where(is_open, softplus(finite_part(odds)), 0)))
+        for axis, slack in enumerate(self.slacks):
+            side = jnp.where(is_open, self.log_weights + finite_part(messages[1 - axis]), -jnp.inf)
+            peak = finite_part(jnp.maximum(jax.lax.stop_gradient(side).max(axis), slack))
+            shares = fusion_barrier(jnp.exp(side - jnp.expand_dims(peak, axis)))
+            vertices = peak + safe_log(_sums(shares, axis).ravel() + jnp.exp(slack - peak))
+            count = _sums(forced.astype(odds.dtype), axis).ravel()
             total += jnp.sum(jnp.where(count == 0, vertices, jnp.where(count == 1, 0, -jnp.inf)))
         return total
+
+    def energy(self, marginals: Marginals, factor_marginals: None) -> Scalar:
+        return inner(finite_part(self.log_weights).ravel(), marginals[:, 1])
 
     def factor_marginals(self, *_: object) -> None:
         """A vertex's marginal is its row or column of the mean."""
@@ -204,24 +215,54 @@ class MatchingRule(MessageRule):
         raise UnsupportedError("tables, for the marginals of a vertex")
 
     def weighted_degree(self) -> Vector:
-        return self.zero.ravel()
+        return self.zero[0].ravel()
 
-    def residual(self, field: Vector, old: Edges, new: Edges) -> Scalar:
-        """Measure how far each column's probabilities are from what the rows say."""
-        odds = _add(self.log_weights, field.reshape(old.shape) - self.h)
+    def residual(self, field: Vector, old: Messages, new: Messages) -> Scalar:
+        """Measure how far each vertex's probabilities are from what the other side says."""
+        odds = _add(self.log_weights, field.reshape(self.h.shape) - self.h)
         change = jnp.where(jnp.isfinite(odds), new - old, 0)
-        settled = jnp.abs(jax.nn.sigmoid(odds + change) - jax.nn.sigmoid(odds)).sum(axis=0)
-        return jnp.maximum(largest(settled), largest(jnp.clip(-jnp.sign(odds) * change, 0, 1) ** 3))
+        settled = fusion_barrier(jnp.abs(jax.nn.sigmoid(odds + change) - jax.nn.sigmoid(odds)))
+        sums = jnp.append(_sums(settled[0], 0), _sums(settled[1], 1))
+        return jnp.maximum(largest(sums), largest(jnp.clip(-jnp.sign(odds) * change, 0, 1)) ** 3)
 
     def relevance(self, of_field: Vector) -> Vector:
-        return of_field
+        return jnp.tile(of_field, 2)
 
-    def _from_rows(self, messages: Edges) -> Edges:
-        return _reply(self.weights, self.log_weights, messages, self.row_slack)
+    def _reply(self, incoming: Edges, axis: int) -> Edges:
+        """Return -ln(slack + the odds of the other edges along `axis`).
+
+        Taking an edge from the total would lose the digits of the rest if it is the strongest, so
+        the rest is summed on its own scale, that of the runner-up.
+        """
+
+        def highest(values: Edges) -> Array:
+            return jax.lax.stop_gradient(values).max(axis, keepdims=True)
+
+        odds, slack = _add(self.log_weights, incoming), jnp.expand_dims(self.slacks[axis], axis)
+        forced = odds == jnp.inf
+        odds = fusion_barrier(jnp.where(forced, -jnp.inf, odds))
+        tied = odds == (top := highest(odds))
+        is_alone = _sums(tied.astype(odds.dtype), axis) == 1
+        strongest = tied & is_alone
+        weaker = fusion_barrier(jnp.where(strongest, -jnp.inf, odds))
+        second = jax.lax.stop_gradient(jnp.maximum(highest(weaker), slack))
+        peak, base = finite_part(jnp.maximum(top, second)), finite_part(second)
+        shares = fusion_barrier(
+            jnp.exp(weaker - base) + _absent_odds(self.weights, incoming - base)
+        )
+        rest = _sums(shares, axis) + jnp.exp(slack - base)
+        leader = _sums(jnp.where(strongest, odds, 0), axis)
+        leader = jnp.where(jnp.isfinite(top) & is_alone, leader, -jnp.inf)
+        leader, scale = map(fusion_barrier, (jnp.exp(leader - peak), jnp.exp(second - peak)))
+        others = jnp.where(strongest, rest, leader + (rest - shares) * scale)
+        reply = -safe_log(others) - jnp.where(strongest, base, peak)
+        rivals = _sums(forced.astype(odds.dtype), axis) > forced
+        return fusion_barrier(jnp.where(rivals, -jnp.inf, reply))
 
 
-def _row_sums(values: Edges) -> Float[Array, "rows 1"]:
-    return matmul(values, jnp.ones_like(values[0]))[:, None]
+def _sums(values: Edges, axis: int) -> Array:
+    ones = jnp.ones(values.shape[axis], values.dtype)
+    return matmul(values, ones)[:, None] if axis else matmul(ones, values)[None]
 
 
 def _add(a: Edges, b: Edges) -> Edges:
@@ -244,29 +285,3 @@ def _absent_odds_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     )
     slope = jnp.exp(jnp.where(counted, jnp.minimum(logs, most), -jnp.inf))
     return nothing, tangents[0] * slope + nothing * jnp.where(counted, tangents[1], 0)
-
-
-def _reply(
-    weights: Edges, log_weights: Edges, incoming: Edges, slack: Float[Array, " rows"]
-) -> Edges:
-    """Return -ln(slack + the odds of the other edges in the row).
-
-    Taking an edge from the row's total would lose the digits of the rest if it is the strongest,
-    so the rest is summed on its own scale, that of the runner-up.
-    """
-    odds = _add(log_weights, incoming)
-    forced, slack = odds == jnp.inf, slack[:, None]
-    odds = fusion_barrier(jnp.where(forced, -jnp.inf, odds))
-    top = jax.lax.stop_gradient(odds).max(axis=1, keepdims=True)
-    tied = odds == top
-    strongest = tied & (_row_sums(tied.astype(odds.dtype)) == 1)
-    weaker = fusion_barrier(jnp.where(strongest, -jnp.inf, odds))
-    second = jax.lax.stop_gradient(jnp.maximum(weaker.max(axis=1, keepdims=True), slack))
-    peak, base = finite_part(jnp.maximum(top, second)), finite_part(second)
-    shares = fusion_barrier(jnp.exp(weaker - base) + _absent_odds(weights, incoming - base))
-    rest = _row_sums(shares) + jnp.exp(slack - base)
-    leader = _row_sums(jnp.where(strongest, odds, 0))
-    leader = jnp.where(jnp.isfinite(top) & strongest.any(axis=1, keepdims=True), leader, -jnp.inf)
-    others = jnp.exp(leader - peak) + (rest - shares) * jnp.exp(second - peak)
-    reply = -safe_log(jnp.where(strongest, rest, others)) - jnp.where(strongest, base, peak)
-    return jnp.where(forced.sum(axis=1, keepdims=True) > forced, -jnp.inf, reply)

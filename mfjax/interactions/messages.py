@@ -12,6 +12,7 @@ from mfjax.arrays import Scalar, Vector, log_sum_exp, max_rows
 from mfjax.errors import UnsupportedError
 from mfjax.interactions.marginals import Joints
 from mfjax.solve.fixed_point import distance
+from mfjax.solve.propagation import Shortcut
 from mfjax.variables.base import Marginals
 
 if TYPE_CHECKING:
@@ -46,6 +47,10 @@ class MessageRule(ABC):
     def send(self, messages: Vector, field: Vector, semiring: Semiring) -> Vector:
         """Return the next messages, taking the cavities from `field`."""
 
+    def shortcut(self) -> Shortcut | None:
+        """Return a quicker coding of the messages."""
+        return None
+
     @abstractmethod
     def log_z(self, messages: Vector, field: Vector) -> Scalar:
         """Return Σ ln(Z_factor / Π Z_variable), each times the factor's edge probability."""
@@ -70,6 +75,10 @@ class MessageRule(ABC):
         self, couplings: "Interaction", marginals: Marginals, messages: Vector, field: Vector
     ) -> PyTree[Array]:
         return couplings.arranged(marginals, self.joints(messages, field))
+
+    def energy(self, marginals: Marginals, factor_marginals: PyTree[Array]) -> Scalar | None:
+        """Return the mean log-weight, or None to have it taken from a derivative of ln Z."""
+        return None
 
     def residual(self, field: Vector, old: Vector, new: Vector) -> Scalar:
         """Measure a change of the messages, which can cancel out in the field."""

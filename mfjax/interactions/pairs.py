@@ -1,4 +1,4 @@
-"""Couplings of pairs of spins, as a symmetric matrix with an empty diagonal; and their messages."""
+"""Couplings of pairs of spins, as a symmetric matrix with an empty diagonal."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -11,13 +11,11 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
-from mfjax.arrays import Scalar, Vector, einsum, fusion_barrier, inner, log_2cosh
+from mfjax.arrays import Scalar, Vector, einsum, inner
 from mfjax.interactions.base import EdgeProbs, Interaction, Linear
-from mfjax.interactions.marginals import Joints
-from mfjax.interactions.messages import MessageRule, Semiring
+from mfjax.interactions.messages import MessageRule
+from mfjax.interactions.pair_messages import PairRule
 from mfjax.interactions.system import System
-from mfjax.variables.base import Marginals
-from mfjax.variables.spins import Spins
 
 Multiply = Callable[[Array, Vector], Vector]
 
@@ -34,6 +32,11 @@ class Pairs(Interaction):
     @property
     def entries(self) -> Array:
         return self._entries
+
+    @property
+    def couplings(self) -> Array:
+        """The entries, like w."""
+        return self.entries
 
     @property
     @abstractmethod
@@ -55,11 +58,15 @@ class Pairs(Interaction):
         """Add up the directed edges of each holder."""
 
     @abstractmethod
+    def vertex_products(self, edges: Array) -> Vector:
+        """Multiply the directed edges of each holder."""
+
+    @abstractmethod
     def reverse(self, edges: Array) -> Array: ...
 
     @abstractmethod
     def like_w(self, edges: Array) -> Array:
-        """Keep the directed edges that are held by the first spin of their pair."""
+        """Keep the directed edges that are held by the second spin of their pair."""
 
     @abstractmethod
     def by_scope(self, like_w: Array) -> Float[Array, "f ..."]: ...
@@ -92,11 +99,11 @@ class Pairs(Interaction):
         return self.quadratic(self.entries**2, 1 - mean**2) / 2
 
     def log_tables(self) -> list[Float[Array, "f 2 2"]]:
-        w = self.by_scope(self.like_w(self.directed(self.entries)))
+        w = self.by_scope(self.couplings)
         return [w[:, None, None] * np.array([[1, -1], [-1, 1]], w.dtype)]
 
     def message_rule(self, system: System, edge_probs: EdgeProbs) -> MessageRule:
-        return PairRule(self, system.variables, edge_probs)  # type: ignore[arg-type]
+        return PairRule(self, system, edge_probs)
 
     def cross_energy(
         self, left: Float[Array, "a p"], right: Float[Array, "b q"]
@@ -126,78 +133,3 @@ def _quadratic_jvp(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
     if not isinstance(d_entries, SymbolicZero):
         change += inner(vector, multiply(d_entries, vector))
     return inner(vector, product), change
-
-
-class PairRule(MessageRule):
-    """One cavity field for each directed edge."""
-
-    def __init__(self, pairs: Pairs, spins: Spins, edge_probs: EdgeProbs) -> None:
-        self.pairs, self.spins, w = pairs, spins, pairs.directed(pairs.entries)
-        self.from_observed: Vector | int = 0
-        if spins.evidence is not None:
-            # An observed spin becomes a field on its neighbours, and loses its edges.
-            seen = spins.where_observed(1, jnp.zeros_like(spins.evidence))
-            self.from_observed = pairs.multiply(pairs.entries, seen) * (1 - jnp.abs(seen) / 2)
-            free = pairs.to_edges(spins.free)  # type: ignore[arg-type]
-            w = jnp.where(free & pairs.reverse(free), w, 0)
-        self.probs: Array | int = 1 if edge_probs is None else edge_probs
-        if jnp.ndim(self.probs):
-            self.probs = pairs.directed(pairs.from_scopes(edge_probs))  # type: ignore[arg-type]
-        self.w, self.zero = w / self.probs, jnp.zeros_like(w)
-
-    def collect(self, messages: Vector) -> Vector:
-        return self.from_observed + self.pairs.to_vertices(self.probs * messages)
-
-    def send(self, messages: Vector, field: Vector, semiring: Semiring) -> Vector:
-        """Return atanh(tanh w tanh cavity), in a form that keeps its digits when both saturate."""
-        cavity = self.pairs.reverse(self.pairs.to_edges(field) - messages)
-        along, against = cavity + self.w, cavity - self.w
-        leading = jnp.where((along >= 0) == (against >= 0), self.w, cavity)
-        above, below = (semiring.add(1, jnp.exp(-2 * jnp.abs(x))) for x in (along, against))  # type: ignore[arg-type]
-        return jnp.where(along >= 0, leading, -leading) + jnp.log(above / below) / 2
-
-    def log_z(self, messages: Vector, field: Vector) -> Scalar:
-        pairs, cavity = self.pairs, self.pairs.to_edges(field) - messages
-        other = pairs.reverse(cavity)
-        # Z_ij = exp(w) 2cosh(cavity + other) + exp(-w) 2cosh(cavity - other)
-        alike, unlike = jnp.abs(cavity + other), jnp.abs(cavity - other)
-        peak = jax.lax.stop_gradient(jnp.maximum(alike + self.w, unlike - self.w))
-        logs = peak + jnp.log(
-            jnp.exp(alike + self.w - peak) * (1 + jnp.exp(-2 * alike))
-            + jnp.exp(unlike - self.w - peak) * (1 + jnp.exp(-2 * unlike))
-        )
-        # An edge adds ln(Z_ij / Z_i Z_j), shared between its ends. That is 0 if there is no edge.
-        shares = fusion_barrier(logs) / 2 - pairs.to_edges(log_2cosh(field))
-        return jnp.sum(pairs.to_vertices(self.probs * shares))
-
-    def peaks(self, messages: Vector, field: Vector) -> Scalar:
-        cavity = self.pairs.to_edges(field) - messages
-        other = self.pairs.reverse(cavity)
-        peaks = jnp.maximum(jnp.abs(cavity + other) + self.w, jnp.abs(cavity - other) - self.w)
-        return jnp.sum(peaks) / 2
-
-    def joints(self, messages: Vector, field: Vector) -> Joints:
-        return [self.pairs.by_scope(self._joints_like_w(messages, field))]
-
-    def factor_marginals(
-        self, couplings: Interaction, marginals: Marginals, messages: Vector, field: Vector
-    ) -> Float[Array, "... 2 2"]:
-        return self._joints_like_w(messages, field)
-
-    def weighted_degree(self) -> Vector:
-        return self.pairs.to_vertices(self.probs * jnp.abs(jnp.tanh(self.w)))
-
-    def _joints_like_w(self, messages: Vector, field: Vector) -> Float[Array, "... 2 2"]:
-        pairs = self.pairs
-        field = pairs.to_edges(self.spins.where_observed(jnp.inf, field))
-        # P(a, b) = P(a) P(b | a), in which no large number is added to a small one.
-        first, second, w = (
-            fusion_barrier(pairs.like_w(x))
-            for x in (field, pairs.reverse(field - messages), self.w)
-        )
-        cells = [
-            jax.nn.sigmoid(2 * a * first) * jax.nn.sigmoid(2 * b * (second + a * w))
-            for a in (-1, 1)
-            for b in (-1, 1)
-        ]
-        return jnp.stack(cells, axis=-1).reshape(*w.shape, 2, 2)

@@ -18,6 +18,7 @@ from mfjax.interactions.base import Scopes, Scores
 from mfjax.interactions.marginals import Joints
 from mfjax.interactions.pairs import Pairs
 from mfjax.interactions.system import System
+from mfjax.solve.noise import uniform
 from mfjax.structure.graph import Graph, Slots
 from mfjax.structure.hypergraph import sum_by_vertex
 from mfjax.tuning import GATHER_WORK, MAX_FUSED_ENDS, MIN_DENSE_SIZE, UPDATE_WORK
@@ -65,6 +66,10 @@ class Sparse(Pairs):
         return 8 * self.graph.wedge_count if order > 2 else 0
 
     @property
+    def couplings(self) -> Float[Array, " e"]:
+        return self.w
+
+    @property
     def multiply(self) -> jax.tree_util.Partial:
         return jax.tree_util.Partial(_multiply, self.graph.slots)
 
@@ -74,17 +79,28 @@ class Sparse(Pairs):
         return upper + upper.T
 
     def to_edges(self, vector: Vector) -> Edges:
-        return take(vector, self.graph.slots.owner)
+        spills = take(vector, self.graph.slots.spill_owner)
+        width = (len(self.entries) - len(spills)) // len(vector)
+        return jnp.concatenate([vector] * width + [spills])
 
     def to_vertices(self, edges: Edges) -> Vector:
         spill_owner = self.graph.slots.spill_owner
         return sum_by_vertex(edges.__getitem__, len(edges), spill_owner, self.graph.size)
 
+    def vertex_products(self, edges: Edges) -> Vector:
+        size, spill_owner = self.graph.size, self.graph.slots.spill_owner
+        table = len(edges) - len(spill_owner)
+        rows, spills = edges[:table].reshape(table // size, size), edges[table:]
+        spilled = (
+            jnp.ones(size, edges.dtype).at[spill_owner].multiply(spills, mode="promise_in_bounds")
+        )
+        return reduce(jnp.multiply, rows, spilled)
+
     def reverse(self, edges: Edges) -> Edges:
-        return fusion_barrier(take(edges, self.graph.slots.reverse))
+        return take(edges, self.graph.slots.reverse)
 
     def like_w(self, edges: Edges) -> Float[Array, " e"]:
-        return take(edges, self.graph.slots.forward)
+        return fusion_barrier(take(edges, self.graph.slots.second))
 
     def by_scope(self, like_w: Array) -> Float[Array, "e ..."]:
         return like_w
@@ -118,7 +134,7 @@ class Sparse(Pairs):
             return einsum("dv,dvc->vc", tile[0], lax.optimization_barrier(take(spins, tile[1])))
 
         def noise(key: Array) -> Callable[[Array], Array]:
-            rows = pool if step.is_search else jax.random.uniform(key, shape, own.dtype, minval=-1)
+            rows = pool if step.is_search else 2 * uniform(key, shape, own.dtype) - 1
             shift = (jax.random.key_data(key)[0] % POOL_ROWS).astype("int32") * step.is_search
             return lambda first: lax.dynamic_slice_in_dim(rows, first + shift, width)
 

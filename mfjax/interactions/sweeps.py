@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Key, PyTree
 
@@ -21,6 +20,7 @@ from mfjax.arrays import (
     take,
     varying_alike,
 )
+from mfjax.solve.noise import uniform
 from mfjax.structure.blocking import Blocking
 from mfjax.tuning import PRODUCT_WORK, SWEEP_BLOCK, UPDATE_WORK
 from mfjax.variables.base import States, Variables
@@ -143,7 +143,7 @@ def in_turn(system: "System", couplings: Factored, states: States, step: Step) -
 
     def sweep(key: Array, carry: tuple) -> tuple:
         # A spin comes up if its field exceeds half a logistic number. An observed one cannot move.
-        odds = jax.random.uniform(key, (n, chains), left.dtype, minval=np.finfo(left.dtype).tiny)
+        odds = uniform(key, (n, chains), left.dtype)
         margins = own[:, None] - jnp.log(odds / (1 - odds)) / 2
         margins = (
             margins if step.held is None else jnp.where(step.held.T, states.T * jnp.inf, margins)

@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from mfjax.arrays import Scalar, Vector, einsum, finite_part, inner, largest, matmul, select
@@ -30,7 +31,8 @@ from mfjax.solve.solvers import Implicit
 
 MAX_STEPS, RETREAT = 200, 0.4
 MAX_SPINS = 10_000
-NEWTON_STEP = Stopping(tol=1e-2, max_steps=20)  # the linear solve of one, without the matrix
+NEWTON_STEP = Stopping(tol=1e-2, max_steps=20)  # the linear solve of one
+NEAR = 0.02  # an error of the diagonal that a descent, which comes back again, can leave
 APPROACH = Stopping(tol=1e-3, max_steps=200)
 
 
@@ -107,13 +109,15 @@ def _cycles(variance: Vector, w: Matrix, hint: Vector) -> tuple[Scalar, Matrix, 
     onsager, dominant = jnp.sum(scaled**2, axis=1), jnp.sum(jnp.abs(scaled), axis=1)
     trial = jnp.minimum(jnp.where(hint > 0, hint, 1) * onsager, dominant)
     start = _Fit(dominant, high, jnp.zeros_like(w), high, trial, dominant, jnp.int32(0), high > 0)
-    fit = iterate(lambda scaled: _stepper(partial(_dense, scaled)), scaled, start)
+    tol = jnp.where(jnp.isnan(hint).all(), _tolerance(w.dtype), NEAR).astype(w.dtype)
+    fit = iterate(lambda both: _stepper(partial(_dense, both[0]), both[1]), (scaled, tol), start)
     # So near the minimum, the last step can be taken to first order.
     symmetric = fit.inverse - einsum("ij,jk->ik", fit.inverse * (fit.safe - fit.shift), fit.inverse)
     # From the symmetric form, without dividing by a variance that may be 0.
     reach = einsum("ij,jk->ik", root * symmetric * root[:, None], w)
     inverse = (jnp.eye(len(w), dtype=w.dtype) + reach) / (1 + fit.safe)
-    return fit.value, inverse, finite_part(fit.safe / onsager)
+    value = fit.value - inner(jnp.diagonal(fit.inverse) - 1, fit.safe - fit.shift) / 4
+    return value, inverse, finite_part(fit.safe / onsager)
 
 
 @_cycles.defjvp
@@ -136,8 +140,18 @@ class _Point(NamedTuple):
 
 def _dense(scaled: Matrix, shift: Vector) -> _Point:
     inverse, log_det = positive_inverse(jnp.diag(1 + shift) - scaled)
-    metric, _ = positive_inverse(inverse**2)
-    return _Point(log_det, jnp.diagonal(inverse), partial(matmul, metric), inverse)
+
+    def operators(hessian: Matrix) -> tuple[Linear, Linear]:
+        return lambda vector: vector, lambda vector: vector - matmul(vector, hessian)
+
+    def solve(target: Vector) -> Vector:
+        return conjugate_gradients(operators, inverse**2, target, *NEWTON_STEP)  # type: ignore[arg-type]
+
+    return _Point(log_det, jnp.diagonal(inverse), solve, inverse)
+
+
+def _tolerance(dtype: np.dtype) -> float:
+    return jnp.finfo(dtype).eps.item() ** 0.5
 
 
 class _Shifts(Equation):
@@ -182,12 +196,13 @@ class _Shifts(Equation):
         )
         high = jnp.full_like(start, jnp.inf, shape=())
         first = _Fit(safe, high, start[:0], high, safe, safe, jnp.int32(0), high > 0)
-        fit = iterate(lambda equation: _stepper(partial(point, equation)), self, first)
+        tol = _tolerance(start.dtype)
+        fit = iterate(lambda equation: _stepper(partial(point, equation), tol), self, first)
         log_z = self.log_z(fit.safe)
         return Root(fit.safe, log_z, jnp.isfinite(log_z), fit.steps, fit.error)
 
 
-def _stepper(point_at: Callable[[Vector], _Point]) -> Callable[[_Fit], _Fit]:
+def _stepper(point_at: Callable[[Vector], _Point], tol: float | Scalar) -> Callable[[_Fit], _Fit]:
     def step(old: _Fit) -> _Fit:
         log_det, diagonal, solve, inverse = point_at(old.trial)
         value, excess, eps = (
@@ -201,7 +216,7 @@ def _stepper(point_at: Callable[[Vector], _Point]) -> Callable[[_Fit], _Fit]:
         safe = old.trial + newton / (1 + jnp.sqrt(jnp.abs(inner(excess, newton))))
         steps = old.steps + 1
         better = jnp.isfinite(value) & ((value < old.value) | (error < old.error / 2))
-        running = (steps < MAX_STEPS) & ~(better & (error < jnp.sqrt(eps)))
+        running = (steps < MAX_STEPS) & ~(better & (error < tol))
         new = _Fit(old.trial, value, inverse, error, bold, safe, steps, running)
         running &= largest(old.trial - old.safe) > eps * largest(old.safe)
         back = old._replace(trial=old.trial + (old.safe - old.trial) * RETREAT, steps=steps)

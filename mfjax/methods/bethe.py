@@ -1,5 +1,6 @@
 """Belief propagation: the Bethe and tree-reweighted approximations, whose state is messages."""
 
+import dataclasses
 from collections.abc import Callable
 
 import jax
@@ -14,7 +15,7 @@ from mfjax.interactions.base import EdgeProbs, Interaction
 from mfjax.interactions.messages import MAX_PRODUCT, SUM_PRODUCT, Semiring
 from mfjax.interactions.system import System
 from mfjax.methods.base import Method, MethodEquation, Result, Start
-from mfjax.models.base import Outline
+from mfjax.models.base import Model, Outline
 from mfjax.models.checks import as_real
 from mfjax.models.problem import Problem
 from mfjax.solve.implicit import Root, Stopping
@@ -40,6 +41,7 @@ class Network:
         assert rule is not None
         self.system, self.variables, self.rule = system, system.variables, rule
         self.semiring, self.change = semiring, system.variables.change
+        self.shortcut, self.is_convex = rule.shortcut, rule.IS_CONVEX
 
     def field(self, messages: Vector) -> Vector:
         return self.variables.belief(self.system.h + self.rule.collect(messages))
@@ -81,6 +83,8 @@ class Bethe(Method):
     MAX_STEPS = 10_000
     FINDS_FACTOR_MARGINALS = True
 
+    is_hopeful: bool = dataclasses.field(default=False, init=False)
+
     def counting_numbers(self, couplings: Interaction) -> EdgeProbs:
         """Return the weight of each factor's entropy, or None if they are all 1."""
         return None
@@ -92,6 +96,9 @@ class Bethe(Method):
         messages = outline.couplings.message_count
         own = (8 + 2 * window(messages)) * messages + outline.couplings.message_entries
         return super().entries(outline) + own
+
+    def hopeful(self, model: Model) -> "Bethe | None":
+        return None if model.outline.couplings.is_forest else self.replace(is_hopeful=True)
 
     def favoured(self, problem: Problem, solver: Solver) -> Vector:
         """Max-product often cycles, so it takes a fixed number of damped steps."""
@@ -127,14 +134,15 @@ class Bethe(Method):
         mean = outline.variables.expected_value(marginals)
         if network.variables.coding == outline.variables.coding:
             mean = network.variables.expectation(field)  # which keeps the digits of a small one
-        entropy = root.log_z - equation.without_nan().energy(root.state)
+        if (energy := network.rule.energy(marginals, joints)) is None:
+            energy = equation.without_nan().energy(root.state)
         return Result.at(
             root,
             mean,
             marginals,
             factor_marginals=joints,
             messages=root.state.ravel(),
-            entropy=entropy,
+            entropy=root.log_z - energy,
         )
 
 
@@ -186,7 +194,7 @@ class BetheEquation(MethodEquation):
         return Network(system, self.method.counting_numbers(system.couplings))
 
     def find_root(self, start: Vector, stopping: Stopping) -> Root:
-        root = propagate(BetheEquation.network, self, start, stopping)
+        root = propagate(BetheEquation.network, self, start, stopping, self.method.is_hopeful)
         log_z = jnp.where(self.has_nan(), jnp.nan, self.log_z(root.state))
         return root._replace(log_z=log_z, converged=root.converged & jnp.isfinite(log_z))
 

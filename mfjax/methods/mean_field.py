@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mfjax.arrays import Flag, Scalar, Vector, finite_part, inner, or_nan, select
+from mfjax.interactions.base import Reduction
 from mfjax.interactions.system import System
 from mfjax.methods.base import Method, MethodEquation, Result, Start, require_mean_field
 from mfjax.methods.feasible import find_support
@@ -19,6 +20,7 @@ from mfjax.solve.implicit import Root, Stopping
 from mfjax.solve.linear import Linear, conjugate_gradients
 from mfjax.solve.matrices import positive_inverse
 from mfjax.solve.solvers import Solver
+from mfjax.variables.base import Variables
 
 
 class MeanField(Method):
@@ -138,17 +140,17 @@ class MeanFieldEquation(MethodEquation):
 
     def landscape(self) -> Evaluate:
         system = self.problem.system()
-        variables = system.variables
-        with_slope = jax.value_and_grad(self.method.hinted_interaction, 1, has_aux=True)
+        return _landscape(
+            system.variables, system.h, partial(self.method.hinted_interaction, system)
+        )
 
-        def evaluate(field: Vector, hint: Vector | None) -> Point:
-            field = variables.normalised(field)
-            mean = variables.mean(field)
-            (interaction, hint), slope = with_slope(system, mean, hint)
-            value = system.uncoupled_log_z(field, mean) + interaction
-            return Point(field, mean, variables.normalised(system.h + slope) - field, value, hint)
+    def reduction(self) -> Reduction | None:
+        system = self.problem.system()
+        return system.couplings.summed_out(system) if self.method.is_multilinear else None
 
-        return evaluate
+    def reduced_landscape(self) -> Evaluate:
+        variables, h, energy, *_ = self.reduction()  # type: ignore[misc]
+        return _landscape(variables, h, lambda mean, _: (energy(mean), None))
 
     def find_root(self, start: Vector, stopping: Stopping) -> Root:
         outline, landscape = self.problem.model.outline, MeanFieldEquation.landscape
@@ -156,6 +158,10 @@ class MeanFieldEquation(MethodEquation):
         if self.method.is_multilinear and outline.couplings.may_forbid:
             colours = outline.couplings.colours[outline.variables.owner]
             root = sweep(landscape, colours, self, start, stopping)
+        elif reduction := self.reduction():
+            landscape = MeanFieldEquation.reduced_landscape
+            root = descend(landscape, self, reduction.restricted(start), stopping)
+            root = root._replace(state=reduction.extended(root.state))
         else:
             root = descend(landscape, self, start, stopping, self.method.first_hint(start))
         return root._replace(converged=root.converged & jnp.isfinite(root.log_z))
@@ -195,6 +201,19 @@ class MeanFieldEquation(MethodEquation):
     def _update(self, system: System, field: Vector) -> Vector:
         mean = system.variables.mean(field)
         return system.variables.where_free(system.h + self.method.effective_field(system, mean))
+
+
+def _landscape(variables: Variables, h: Vector, interaction: Callable) -> Evaluate:
+    with_slope = jax.value_and_grad(interaction, has_aux=True)
+
+    def evaluate(field: Vector, hint: Vector | None) -> Point:
+        field = variables.normalised(field)
+        mean = variables.mean(field)
+        (energy, hint), slope = with_slope(mean, hint)
+        value = variables.entropy(field, mean) + inner(h, mean) + energy
+        return Point(field, mean, variables.normalised(h + slope) - field, value, hint)
+
+    return evaluate
 
 
 @jax.checkpoint

@@ -56,7 +56,7 @@ class Matchings(Model):
         return Matched(self.mean_shape[0] * self.mean_shape[1], (0, 1))
 
     def lower(self) -> System:
-        edges = self.variables.replace(weights=self.weights.ravel())
+        edges = self.variables.weighted(self.weights.ravel())
         h = jnp.zeros_like(self.weights.ravel())
         return System(edges, h, Matching(self.weights, self.perfect), self.offset)
 

@@ -75,10 +75,13 @@ def search(
     problem: PyTree,
     start: SolverState,
     stopping: Stopping,
-    nudge: float | Array = NUDGE,
+    nudge: float | Array | None = NUDGE,
 ) -> Root:
-    """Run the step that `scheme(problem)` returns, to a small residual at a stable point."""
+    """Run the step that `scheme(problem)` returns, to a small residual at a stable point.
 
+    `nudge` is None where every solution is stable.
+    """
+    is_stable, nudge = nudge is None, 0.0 if nudge is None else nudge
     tol = stopping.tol  # not `stopping`, whose `max_steps` may be traced
 
     def stepper(problem: PyTree) -> Callable[[_Search], _Search]:
@@ -112,7 +115,7 @@ def search(
         steps=jnp.int32(-1),
         nudge_now=no,
         push=jnp.where(jnp.sum(origin) < 0, -nudge, nudge).astype(origin.dtype),
-        nudged=no,
+        nudged=jnp.bool_(is_stable),
         first_log_z=_log_z(start),
         first_residual=start.residual,
         max_steps=jnp.int32(stopping.max_steps),
@@ -126,4 +129,5 @@ def search(
     found = Root(point.state, _log_z(point), converged, steps, point.residual)
     kept = Root(start.state, final.first_log_z, ~no, 0 * steps, final.first_residual)
     came_back = distance(finite_part(point.field) - origin, origin) <= 3 * NUDGE
-    return select((final.first_residual <= stopping.tol) & recovered & came_back, kept, found)
+    is_kept = (final.first_residual <= stopping.tol) & recovered & came_back
+    return found if is_stable else select(is_kept, kept, found)

@@ -18,9 +18,10 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, PyTree
 
 from mfjax.arrays import byte_count, select, standard_promotion, take, varying_alike
+from mfjax.solve import memory
 from mfjax.tuning import CACHE_BYTES, NARROWING
 
-REGROUP_BYTES = 2**29  # the most that an accelerator copies to regroup stragglers
+REGROUP_SHARE = 1 / 128  # of its memory, the most that an accelerator copies to regroup stragglers
 LAUNCH_BYTES = 2**24  # below this, a step on an accelerator takes as long as its launches
 STRIDE = 4  # steps between an accelerator's reports to the host, each of which stalls it
 
@@ -60,6 +61,11 @@ def within_kernel() -> Iterator[None]:
         _is_within_kernel.reset(token)
 
 
+def runs_on_cpu() -> bool:
+    """There a branch is cheap, where an accelerator would wait for the host to take it."""
+    return jax.default_backend() == "cpu" and not _is_within_kernel.get()
+
+
 def _alone(stepper: Stepper[State], problem: PyTree, state: State) -> State:
     return lax.while_loop(lambda state: state.running, stepper(problem), state)
 
@@ -70,7 +76,7 @@ def _loop(stepper: Stepper[State], mapped: Mapped) -> Callable[[PyTree, State], 
     @custom_vmap
     @standard_promotion()
     def run(problem: PyTree, state: State) -> State:
-        if not mapped and jax.default_backend() == "cpu":
+        if not mapped and runs_on_cpu():
             return _alone(stepper, problem, state)
         if not mapped:
             return _advance(stepper, (), 0, STRIDE, problem, state)
@@ -82,7 +88,7 @@ def _loop(stepper: Stepper[State], mapped: Mapped) -> Callable[[PyTree, State], 
         size: int, has_axis: PyTree, problem: PyTree, state: State
     ) -> tuple[State, PyTree]:
         state = jax.tree.map(
-            lambda leaf, has: leaf if has else jnp.broadcast_to(leaf, (size, *leaf.shape)),
+            lambda leaf, has: leaf if has else jnp.broadcast_to(leaf, (size, *jnp.shape(leaf))),
             state,
             has_axis[1],
         )
@@ -120,7 +126,7 @@ class _Batch:
     def whole(self, state: State) -> State:
         widths = [self.count]
         while widths[-1] >= NARROWING and widths[-1] * self.member_bytes > LAUNCH_BYTES:
-            most = _power_of_two(REGROUP_BYTES / self.member_bytes)
+            most = _power_of_two(REGROUP_SHARE * memory.device_bytes() / self.member_bytes)
             widths.append(min(widths[-1] // NARROWING, most))
         leaves = [width // NARROWING for width in widths[:-1]] + [0]
         state = self._together(state, leaves[0], STRIDE)

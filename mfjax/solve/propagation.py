@@ -8,6 +8,7 @@ Last, a small network that only creeps towards a tight tolerance is finished by 
 
 from collections.abc import Callable
 from functools import partial
+from operator import methodcaller
 from typing import NamedTuple, Protocol
 
 import jax
@@ -30,7 +31,7 @@ from mfjax.arrays import (
 from mfjax.solve.batch import matrix_of
 from mfjax.solve.fixed_point import NUDGE, StepInfo, search
 from mfjax.solve.implicit import Root, Stopping
-from mfjax.solve.loop import anywhere
+from mfjax.solve.loop import anywhere, runs_on_cpu
 from mfjax.solve.matrices import positive_inverse
 from mfjax.solve.rules import one_by_one
 
@@ -50,6 +51,7 @@ class Network(Protocol):
     """Messages are logarithms, in one array. An infinite one is a certainty, and final."""
 
     is_forest: bool  # if so, plain propagation ends, however long the residual stands still
+    is_convex: bool  # if so, the one solution is stable
 
     def field(self, messages: Vector) -> Vector:
         """Return the log-beliefs."""
@@ -63,6 +65,9 @@ class Network(Protocol):
     def residual(self, field: Vector, old: Vector, new: Vector) -> Scalar:
         """Measure a change of the messages, which can cancel out in the field."""
 
+    def shortcut(self) -> "Shortcut | None":
+        """Return a coding of the messages whose steps take no exp or log."""
+
     def is_constrained(self) -> Flag | bool:
         """Say whether some joint states are forbidden."""
 
@@ -71,6 +76,40 @@ class Network(Protocol):
 
     def relevance(self, field: Vector) -> Vector:
         """Weigh the messages and then the field, by how much each entry matters."""
+
+
+class Passing(Protocol):
+    """Plain steps, on messages in a coding of its own."""
+
+    def encoded(self, logs: Vector) -> Vector: ...
+
+    def decoded(self, messages: Vector) -> Vector: ...
+
+    def step(self, messages: Vector, field: Vector, rate: Scalar) -> tuple[Vector, Vector]:
+        """Return the messages `rate` of the way to the next ones, and their field."""
+
+    def residual(self, field: Vector, old: Vector, new: Vector, rate: Scalar) -> Scalar:
+        """Measure the whole step, of which `new` took the share `rate`."""
+
+
+class Shortcut(Passing, Protocol):
+    def would_overflow(self) -> Flag: ...
+
+
+class _InLogs(NamedTuple):
+    network: Network
+
+    def encoded(self, logs: Vector) -> Vector:
+        return logs
+
+    decoded = encoded
+
+    def step(self, messages: Vector, field: Vector, rate: Scalar) -> tuple[Vector, Vector]:
+        messages = blend(messages, self.network.send(messages, field), rate)
+        return messages, self.network.field(messages)
+
+    def residual(self, field: Vector, old: Vector, new: Vector, rate: Scalar) -> Scalar:
+        return self.network.residual(field, old, blend(old, new, 1 / rate))
 
 
 class _Progress(NamedTuple):
@@ -112,20 +151,36 @@ def window(size: int) -> int:
 
 
 def propagate(
-    network_of: Callable[[PyTree], Network], problem: PyTree, start: Vector, stopping: Stopping
+    network_of: Callable[[PyTree], Network],
+    problem: PyTree,
+    start: Vector,
+    stopping: Stopping,
+    hopeful: bool = False,
 ) -> Root:
-    """Find a fixed point of the messages. The root's `log_z` is left to the caller."""
-    high, no = jnp.asarray(jnp.inf, start.dtype), jnp.bool_(False)
-    network, one = network_of(problem), jnp.ones_like(high)
-    progress, field = _Progress(high, jnp.int32(0)), network.field(start)
-    plain = _Plain(start, field, jnp.zeros_like(field), one, one, one, one, progress, high, no)
+    """Find a fixed point of the messages. The root's `log_z` is left to the caller.
+
+    If `hopeful`, only the first scheme is compiled, and what needs another has not converged.
+    """
+    network = network_of(problem)
     # Hard constraints make many optima and long plateaus, where an early nudge would choose.
     nudge = jnp.where(network.is_constrained(), min(NUDGE, 100 * stopping.tol), NUDGE)
-    root = search(
-        lambda p: partial(_plain, network_of(p), stopping.tol), problem, plain, stopping, nudge
-    )
-    if network.is_forest or stopping.max_steps <= DAMPED_PATIENCE:
+    plainly = partial(_plainly, network_of, stopping)
+    if (shortcut := network.shortcut() if runs_on_cpu() else None) is None:
+        root = plainly(_InLogs, problem, start, nudge)
+    else:
+        overflows = shortcut.would_overflow()
+        root = plainly(methodcaller("shortcut"), problem, start, nudge, overflows)
+
+        def redone(overflows: Flag, root: Root, *inputs: PyTree) -> Root:
+            return lax.cond(overflows, lambda: plainly(_InLogs, *inputs), lambda: root)
+
+        if not hopeful:  # this is rare, and one at a time is much less to compile
+            in_logs = partial(one_by_one(redone), overflows, root, problem, start, nudge)
+            root = lax.cond(anywhere(overflows), in_logs, lambda: root)
+    if hopeful or network.is_forest or stopping.max_steps <= DAMPED_PATIENCE:
         return root
+    high = jnp.asarray(jnp.inf, start.dtype)
+    progress = _Progress(high, jnp.int32(0))
     is_tight = start.dtype == jnp.float64 and stopping.tol < TIGHT
     has_newton = is_tight and start.size <= MAX_NEWTON and stopping.max_steps > 4 * NEWTON_STEPS
     last_step = stopping.max_steps - NEWTON_STEPS * has_newton
@@ -152,15 +207,37 @@ def blend(old: Vector, new: Vector, rate: float | Scalar) -> Vector:
     return jnp.where(jnp.isfinite(change), old + rate * finite_part(change), new)
 
 
-def _plain(network: Network, tol: float, old: _Plain, info: StepInfo) -> _Plain:
+def _plainly(
+    network_of: Callable[[PyTree], Network],
+    stopping: Stopping,
+    coding: Callable[[Network], Passing],
+    problem: PyTree,
+    start: Vector,
+    nudge: Scalar,
+    skipped: Flag | bool = False,
+) -> Root:
+    def scheme(problem: PyTree) -> Callable[[_Plain, StepInfo], _Plain]:
+        network = network_of(problem)
+        return partial(_plain, network, coding(network), stopping.tol)
+
+    network, high = network_of(problem), jnp.asarray(jnp.inf, start.dtype)
+    passing, field, one = coding(network), network.field(start), jnp.ones_like(high)
+    first = _Plain(
+        *(passing.encoded(start), field, jnp.zeros_like(field), one, one, one, one),
+        *(_Progress(high, jnp.int32(0)), high, jnp.asarray(skipped)),
+    )
+    root = search(scheme, problem, first, stopping, None if network.is_convex else nudge)
+    return root._replace(state=passing.decoded(root.state))
+
+
+def _plain(network: Network, passing: Passing, tol: float, old: _Plain, info: StepInfo) -> _Plain:
     rate = old.rate * old.leap
-    messages = blend(old.state, network.send(old.state, old.field + info.nudge(old.field)), rate)
-    field = network.field(messages)
+    messages, field = passing.step(old.state, old.field + info.nudge(old.field), rate)
     drift = network.change(old.field, field) / rate
     change = largest(drift)
 
     def in_full() -> Scalar:
-        return network.residual(old.field, old.state, blend(old.state, messages, 1 / rate))
+        return passing.residual(old.field, old.state, messages, rate)
 
     # An accelerator would wait for the host to take the branch, which costs more than it saves.
     due = anywhere((change <= tol) & info.running)

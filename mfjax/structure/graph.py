@@ -17,11 +17,10 @@ class Slots(NamedTuple):
     An empty slot is its own reverse, and points at its own vertex and at the edge past the last.
     """
 
-    owner: Int[Array, " slots"]
     neighbour: Int[Array, " slots"]
     edge: Int[Array, " slots"]
     reverse: Int[Array, " slots"]
-    forward: Int[Array, " e"]  # the slot at the first vertex of each edge
+    second: Int[Array, " e"]  # the slot at the second vertex of each edge
     spill_owner: Int[Array, " spill"]
 
 
@@ -60,12 +59,12 @@ class Graph(Hypergraph):
     def slots(self) -> Slots:
         slot, count, spill_owner = assign_slots(self.edges.ravel(), self.size)
         slot, reverse = slot.reshape(-1, 2), np.arange(count, dtype=np.int32)
-        owner = np.resize(np.arange(self.size, dtype=np.int32), count)
-        owner[count - len(spill_owner) :] = spill_owner
-        neighbour, edge = owner.copy(), np.full(count, len(self.edges), np.int32)
+        neighbour = np.resize(np.arange(self.size, dtype=np.int32), count)
+        neighbour[count - len(spill_owner) :] = spill_owner
+        edge = np.full(count, len(self.edges), np.int32)
         neighbour[slot], edge[slot] = self.edges[:, ::-1], np.arange(len(slot))[:, None]
         reverse[slot] = slot[:, ::-1]
-        return constant_on_device(Slots(owner, neighbour, edge, reverse, slot[:, 0], spill_owner))  # type: ignore[arg-type]
+        return constant_on_device(Slots(neighbour, edge, reverse, slot[:, 1], spill_owner))  # type: ignore[arg-type]
 
     @cached_property
     def blocking(self) -> Blocking:

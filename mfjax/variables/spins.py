@@ -9,6 +9,7 @@ from jax.scipy.special import entr
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from mfjax.arrays import Flag, Scalar, Vector, log_2cosh
+from mfjax.solve.noise import uniform
 from mfjax.variables.base import Marginals, States, Values, Variables
 
 
@@ -129,7 +130,7 @@ class Spins(Variables):
         return jnp.bool_(self.evidence is None or jnp.all(self.where_observed(1, state) == state))
 
     def noise(self, key: Key[Array, ""], chains: int, dtype: np.dtype) -> States:
-        return jax.random.uniform(key, (chains, self.size), dtype, minval=-1)
+        return 2 * uniform(key, (chains, self.size), dtype) - 1
 
     def draw(self, noise: States, fields: States) -> States:
         return self.where_observed(1, 2 * (noise < jnp.tanh(fields)).astype(fields.dtype) - 1)

@@ -21,7 +21,7 @@ ROUNDS = 8  # of measurement, before and after the domains are known
 FIRST_SWEEPS = 64  # of annealing
 SPREAD = 0.35  # of the islands' ln Z, past which a longer pass does more than another one
 LARGEST_ERROR, LARGEST_LOG_Z_ERROR = 0.02, 3e-3  # the latter for each variable, and at least 1
-SCOUTS, COLD, CHILLED_SWEEPS = 8, 4.0, 10
+SCOUTS, COLD, CHILLED_SWEEPS = 32, 4.0, 10
 LEEWAY = 0.01  # the probability that the base rates leave to the other states
 
 
@@ -171,4 +171,6 @@ def _comes_back(path: Path, key: Array, states: States, tally: Tally, length: Co
     states, _ = lax.scan(stage, states, (jax.random.split(key), betas, sweeps))
     (mean, variance), logs = tally.energies, Chains(path.system).log_weights(states)
     rounding = 16 * jnp.finfo(mean.dtype).eps * jnp.abs(mean)
-    return jnp.sum(logs > mean + 3 * jnp.sqrt(variance) + 1 + rounding) <= len(logs) // 4
+    # No distribution has over half its weight one deviation above its mean, or over a tenth three.
+    above, far = (jnp.mean(logs > mean + k * jnp.sqrt(variance) + 1 + rounding) for k in (1, 3))
+    return (above <= 3 / 4) & (far <= 1 / 4)
