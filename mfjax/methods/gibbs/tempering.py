@@ -48,6 +48,7 @@ class _Passes(NamedTuple):
     length: Int[Array, ""]  # of the next one, in sweeps of annealing
     is_fresh: Bool[Array, ""]  # if so, the next one replaces the tally
     spent: Int[Array, ""]
+    drifts: Bool[Array, ""]  # the last one's chains went on to far more weight than annealing found
 
 
 def tempered(
@@ -69,7 +70,9 @@ def tempered(
         states, log_z, ladder = annealed(
             path._replace(base=old.base), old.ladder, anneal_key, shape, old.length
         )
+        before = Chains(system).log_weights(states)
         states, domains, means, energies = _measured(Chains(system), stay_key, states, old.length)
+        drifts = energies[-1].mean() > _above(before.mean(), before.var(), 3)
         marginals = jax.vmap(variables.marginals_of)(means.reshape(*shape, -1).mean(axis=1))
         energies = energies.reshape(len(energies), *shape)
         moments = jnp.stack([energies.mean((0, 2)), energies.var((0, 2))], axis=1)
@@ -83,7 +86,8 @@ def tempered(
         if visible < variables.size:
             rates = (1 - LEEWAY) * tally.marginals + LEEWAY / marginals.shape[-1]
             base = jnp.where(variables.owner < visible, finite_part(variables.field_of(rates)), 0)
-        return _Passes(tally, states, domains, ladder, base, length, length > old.length, spent)
+        is_fresh = length > old.length
+        return _Passes(tally, states, domains, ladder, base, length, is_fresh, spent, drifts)
 
     def is_running(passes: _Passes) -> Flag:
         fits = passes.spent + _cost(passes.length) <= sweeps
@@ -92,6 +96,7 @@ def tempered(
 
     last = lax.while_loop(is_running, advance, varying_alike(_no_passes(path, shape, sweeps)))
     is_sound = last.tally.log_z_error <= max(1, LARGEST_LOG_Z_ERROR * variables.size)
+    is_sound &= ~last.drifts
     is_sound &= _comes_back(path, scout_key, last.states[:SCOUTS], last.tally, last.length)
     return Tempered(last.tally, last.states, last.domains, last.spent, is_sound)
 
@@ -108,6 +113,7 @@ def _no_passes(path: Path, shape: tuple[int, int], sweeps: int) -> _Passes:
         length=jnp.int32(min(FIRST_SWEEPS, -(-sweeps // 6))),
         is_fresh=jnp.bool_(True),
         spent=jnp.int32(0),
+        drifts=jnp.bool_(False),
     )
 
 
@@ -169,8 +175,12 @@ def _comes_back(path: Path, key: Array, states: States, tally: Tally, length: Co
     betas = np.array([COLD, 1], states.dtype)
     sweeps = jnp.array([CHILLED_SWEEPS, 2 * CHILLED_SWEEPS + length // 2])
     states, _ = lax.scan(stage, states, (jax.random.split(key), betas, sweeps))
-    (mean, variance), logs = tally.energies, Chains(path.system).log_weights(states)
-    rounding = 16 * jnp.finfo(mean.dtype).eps * jnp.abs(mean)
+    logs = Chains(path.system).log_weights(states)
     # No distribution has over half its weight one deviation above its mean, or over a tenth three.
-    above, far = (jnp.mean(logs > mean + k * jnp.sqrt(variance) + 1 + rounding) for k in (1, 3))
+    above, far = (jnp.mean(logs > _above(*tally.energies, k)) for k in (1, 3))
     return (above <= 3 / 4) & (far <= 1 / 4)
+
+
+def _above(mean: Array, variance: Array, deviations: int) -> Array:
+    rounding = 16 * jnp.finfo(mean.dtype).eps * jnp.abs(mean)
+    return mean + deviations * jnp.sqrt(variance) + 1 + rounding
