@@ -106,6 +106,14 @@ CASES = [
     for kind in MODELS
     if kind not in kinds or kind in SAMPLED.get(type(method), kinds)
 ]
+# Derivatives are the same code for all, so these methods show them on fewer kinds.
+DIFFERENTIATED = {
+    mf.TAP(): {"dense", "sparse", "potts", "low rank"},
+    mf.Plefka(3): {"rbm"},
+    mf.AdaptiveTAP(): {"dense", "low rank"},
+    mf.TreeReweighted(): {"dense", "shared"},
+    mf.Gibbs(sweeps=50): {"sparse", "shared"},
+}
 
 
 @pytest.mark.parametrize(("method", "kind"), CASES, ids=str)
@@ -127,16 +135,19 @@ def test_float32_evidence_jit_a_gradient_and_a_large_offset(method, kind):
         return joint.log_z + joint.marginals[0, 1], joint
 
     # With `grad` outside, JAX traces the derivative rules after the call has returned.
+    has_slope = kind in DIFFERENTIATED.get(method, kinds)
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
-        solve = jax.jit(jax.grad(answer, has_aux=True))
+        solve = jax.jit(jax.grad(answer, has_aux=True)) if has_slope else answer
         (slope, result), (far_slope, far) = solve(1.0, 0.0), solve(1.0, 1e7)
     assert result.converged and result.marginals.dtype == np.float32
     assert_allclose(result.marginals, exact(1)[1].marginals, atol=atol)
     assert_allclose(result.log_z, exact(1)[1].log_z, atol=atol)
     assert_allclose(result.entropy, entr(exact(1)[1].p).sum(), atol=2.5 * atol)
-    assert_allclose(slope, oracles.slope(lambda t: exact(t)[0], 1, 1), atol=2.5 * atol)
-    assert (far.marginals == result.marginals).all() and far_slope == slope
+    assert (far.marginals == result.marginals).all()
     assert_allclose(far.log_z, 1e7 + result.log_z, atol=1)
+    if has_slope:
+        assert_allclose(slope, oracles.slope(lambda t: exact(t)[0], 1, 1), atol=2.5 * atol)
+        assert far_slope == slope
 
 
 @pytest.mark.parametrize("kind", sorted(MOST))

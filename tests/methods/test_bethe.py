@@ -178,3 +178,18 @@ def test_strong_loops_reach_the_default_tolerance():
     h, w = rng.uniform(-1, 1, 64), rng.uniform(-10, 10, len(edges))
     result = mf.infer(mf.SparseIsing(h, edges, w), mf.TreeReweighted())
     assert result.converged and result.log_z > oracles.strip_log_z(h, w, 8, 8)
+
+
+@pytest.mark.parametrize("is_dense", [True, False])
+def test_couplings_on_both_sides_of_the_range_of_odds(is_dense):
+    edges, rng = np.array([[0, 1], [1, 2], [1, 3], [3, 4]]), np.random.default_rng(0)
+    scales = np.array([[0.5], [7.9], [7.9], [8.1], [60]])
+    w, h = scales * rng.choice([-1, 1], (5, 4)), scales * rng.normal(size=(5, 5))
+    h[2, :2] = 100, 8  # a saturated spin, and one whose field all but cancels its message
+    w[2, 0] = -7.9
+    matrices = np.array([oracles.dense(5, edges, row) for row in w])
+    model = mf.Ising(h, matrices) if is_dense else mf.SparseIsing(h, edges, w)
+    result, exact = mf.infer(model, mf.Bethe(), max_steps=BRIEF), map(oracles.ising, h, matrices)
+    for member, truth in enumerate(exact):
+        assert_allclose(result.mean[member], truth.mean, atol=1e-4)
+        assert_allclose(result.log_z[member], truth.log_z, rtol=1e-5)

@@ -58,3 +58,11 @@ def test_files_and_bad_shapes(tmp_path):
         )
     with pytest.raises(ValueError, match="visible, hidden"):
         mf.RBM(a, b, w.T)
+
+
+@pytest.mark.parametrize("layer", [slice(0, 8), slice(8, None)])
+def test_naive_follows_a_cue_in_either_layer(layer):
+    w, cue = np.full((8, 5), 2.0), np.full((2, 13), 0.5)
+    cue[:, layer] = [[0.1], [0.9]]
+    result = mf.infer(mf.RBM(-w.sum(1) / 2, -w.sum(0) / 2, w), mf.Naive(), init=cue)
+    assert (result.mean[0] < 0.1).all() and (result.mean[1] > 0.9).all()
