@@ -78,7 +78,8 @@ def _read_scopes(words: Words, count: int, size: int) -> list[list[int]]:
     """Check them all at once. Only if something is wrong does each say what."""
     numbers = words.ahead[: count * (1 + MAX_AXES)]
     whole = np.clip(np.nan_to_num(numbers), -1, 2**31).astype(int)
-    integers, scopes, end = whole.tolist(), [], 0
+    integers, end = whole.tolist(), 0
+    scopes: list[list[int]] = []
     while len(scopes) < count and end < len(integers) and 0 <= integers[end] <= MAX_AXES:
         start, end = end + 1, end + 1 + integers[end]
         scopes.append(integers[start:end])

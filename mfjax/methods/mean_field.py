@@ -11,12 +11,12 @@ from mfjax.arrays import Flag, Scalar, Vector, finite_part, inner, or_nan, selec
 from mfjax.interactions.base import Reduction
 from mfjax.interactions.system import System
 from mfjax.methods.base import Method, MethodEquation, Result, Start, require_mean_field
-from mfjax.methods.feasible import find_support
+from mfjax.methods.feasible import Support, find_support
 from mfjax.models.base import Outline
 from mfjax.models.problem import Problem
 from mfjax.solve.batch import matrix_of
 from mfjax.solve.descent import Evaluate, Point, descend, sweep
-from mfjax.solve.implicit import Root, Stopping
+from mfjax.solve.implicit import Root, Stopping, measure
 from mfjax.solve.linear import Linear, conjugate_gradients
 from mfjax.solve.matrices import positive_inverse
 from mfjax.solve.solvers import Solver
@@ -72,34 +72,15 @@ class MeanField(Method):
 
     def root(self, problem: Problem, init: Start | None, solver: Solver) -> tuple[Root, Problem]:
         """Return the solution, and the problem with the support that it was found on."""
-        if (support := find_support(problem, init)) is not None:
-            problem = problem.tilted(
-                jnp.where(support.box, 0, -jnp.inf).astype(problem.model.dtype)
-            )
-        system = problem.without_nan().system()
-        start = system.h
-        if init is not None:
-            usual = jnp.isnan(system.variables.mean_of(init.marginals))
-            start = jnp.where(usual, start, system.variables.field_of(finite_part(init.marginals)))
-        root = solver.solve(MeanFieldEquation(self, problem), system.variables.normalised(start))
-        if support is not None:
-            # Without a support the bound is -inf. The residual says whether that is the truth.
-            high, broken = jnp.full_like(root.residual, jnp.inf), problem.has_nan()
-            missed = root._replace(
-                log_z=or_nan(~broken, -high),
-                converged=jnp.bool_(False),
-                residual=jnp.where(support.impossible, 0, high),
-            )
-            root = select(support.found & ~broken, root, missed)
-        return root, problem
+        equation, start, support = _posed(self, problem, init)
+        return _judged(solver.solve(equation, start), equation, support), equation.problem
 
     def solve(self, problem: Problem, init: Start | None, solver: Solver) -> Result:
-        root, problem = self.root(problem, init, solver)
-        variables = problem.system().variables
-        mean = variables.mean(field := finite_part(root.state))
-        entropy = variables.entropy(field, mean) + solver.run(_entropy_change, self, problem, mean)
+        equation, start, support = _posed(self, problem, init)
+        root, entropy = solver.run(_root_and_entropy, solver, equation, start)
+        variables = equation.problem.system().variables
         return Result.at(
-            root,
+            _judged(root, equation, support),
             variables.expectation(root.state),
             variables.marginals(root.state),
             entropy=entropy,
@@ -188,9 +169,14 @@ class MeanFieldEquation(MethodEquation):
         mean = system.variables.mean(state)
         return system.uncoupled_log_z(state, mean) + self.method.interaction(system, mean)
 
+    def entropy(self, state: Vector) -> Scalar:
+        variables = self.problem.system().variables
+        mean = variables.mean(state)
+        return variables.entropy(state, mean) + self.method.entropy_change(self.problem, mean)
+
     def solve_linear(self, state: Vector, target: Vector, tol: float, transposed: bool) -> Vector:
         # J = A V, so (I - J)⁻¹ = I + A C and its transpose is I + C A, with C the covariance.
-        _, curvature = _operators((self.without_nan(), state))
+        _, curvature = _operators((self, state))
         covariance = partial(conjugate_gradients, _operators, (self, state), tol=tol)
         if transposed:
             return target + covariance(
@@ -216,9 +202,38 @@ def _landscape(variables: Variables, h: Vector, interaction: Callable) -> Evalua
     return evaluate
 
 
-@jax.checkpoint
-def _entropy_change(method: MeanField, problem: Problem, mean: Vector) -> Scalar:
-    return method.entropy_change(problem.without_nan(), mean)
+def _posed(
+    method: MeanField, problem: Problem, init: Start | None
+) -> tuple[MeanFieldEquation, Vector, Support | None]:
+    """Return the equation, on a support that avoids every zero, and the field to start from."""
+    if (support := find_support(problem, init)) is not None:
+        problem = problem.tilted(jnp.where(support.box, 0, -jnp.inf).astype(problem.model.dtype))
+    system = problem.without_nan().system()
+    start = system.h
+    if init is not None:
+        usual = jnp.isnan(system.variables.mean_of(init.marginals))
+        start = jnp.where(usual, start, system.variables.field_of(finite_part(init.marginals)))
+    return MeanFieldEquation(method, problem), system.variables.normalised(start), support
+
+
+def _root_and_entropy(
+    solver: Solver, equation: MeanFieldEquation, start: Vector
+) -> tuple[Root, Scalar]:
+    root = solver.solve(equation, start)
+    return root, measure(MeanFieldEquation.entropy, equation, finite_part(root.state))
+
+
+def _judged(root: Root, equation: MeanFieldEquation, support: Support | None) -> Root:
+    """Without a support the bound is -inf. The residual says whether that is the truth."""
+    if support is None:
+        return root
+    high, broken = jnp.full_like(root.residual, jnp.inf), equation.has_nan()
+    missed = root._replace(
+        log_z=or_nan(~broken, -high),
+        converged=jnp.bool_(False),
+        residual=jnp.where(support.impossible, 0, high),
+    )
+    return select(support.found & ~broken, root, missed)
 
 
 def _operators(point: tuple[MeanFieldEquation, Vector]) -> tuple[Linear, Linear]:

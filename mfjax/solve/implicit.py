@@ -76,8 +76,8 @@ def _solve_jvp(
 
     # ln Z is stationary in the state, so its derivative needs no solve. The state inside stays
     # differentiable, which is what makes higher derivatives right.
-    d_log_z = _along(kind.log_z, equation, state, tangents[0])
-    push = jnp.where(root.converged, _along(kind.update, equation, state, tangents[0]), 0)
+    d_log_z = _along(kind.log_z, (equation, state), tangents[0])
+    push = jnp.where(root.converged, _along(kind.update, (equation, state), tangents[0]), 0)
     equation, state, push = varying_alike((equation, state, push))
 
     def system(change: Vector) -> Vector:
@@ -86,7 +86,8 @@ def _solve_jvp(
     def inverse(transposed: bool, _: Callable, target: Vector) -> Vector:
         tol = min(stopping.tol, default_tol(target.dtype))
         solve_linear = partial(kind.solve_linear, tol=tol, transposed=transposed)
-        return run(solve_linear, equation, state, target)
+        # A failed member's target is 0, and its equation may hold NaN.
+        return jnp.where(jnp.any(target != 0), run(solve_linear, equation, state, target), 0)
 
     d_state = lax.custom_linear_solve(system, push, partial(inverse, False), partial(inverse, True))
     still = jax.tree.map(partial(zero_from_primal, symbolic_zeros=True), root)
@@ -95,9 +96,20 @@ def _solve_jvp(
     )
 
 
-def _along(function: Callable, equation: Equation, state: Vector, tangent: Equation) -> Array:
-    """Differentiate `function` in only those leaves of `equation` that have a tangent."""
-    leaves, structure = jax.tree.flatten(equation)
+@partial(custom_jvp, static=1)
+def measure(function: Callable, equation: Equation, state: Vector) -> Scalar:
+    """Call `function`. Only its derivative needs the equation's copy without NaN."""
+    return function(equation, state)
+
+
+@partial(measure.defjvp, symbolic_zeros=True)
+def _measure_jvp(function: Callable, primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
+    return measure(function, *primals), _along(function, primals, tangents)
+
+
+def _along(function: Callable, point: tuple[Equation, Vector], tangent: PyTree) -> Array:
+    """Differentiate `function` in only those leaves of `point` that have a tangent."""
+    leaves, structure = jax.tree.flatten(point)
     changes = {
         place: change
         for place, change in enumerate(jax.tree.leaves(tangent))
@@ -107,7 +119,7 @@ def _along(function: Callable, equation: Equation, state: Vector, tangent: Equat
     # Recomputed on the way back: a gradient then stores the equation and the state, nothing more.
     @partial(jax.checkpoint, prevent_cse=False)
     def of_moved(moved: dict[int, Array]) -> Array:
-        merged = [moved.get(place, leaf) for place, leaf in enumerate(leaves)]
-        return function(jax.tree.unflatten(structure, merged).without_nan(), state)
+        equation, state = jax.tree.unflatten(structure, (dict(enumerate(leaves)) | moved).values())
+        return function(equation.without_nan(), state)
 
     return jax.jvp(of_moved, ({place: leaves[place] for place in changes},), (changes,))[1]

@@ -25,7 +25,8 @@ REGROUP_SHARE = 1 / 128  # of its memory, the most that an accelerator copies to
 LAUNCH_BYTES = 2**24  # below this, a step on an accelerator takes as long as its launches
 STRIDE = 4  # steps between an accelerator's reports to the host, each of which stalls it
 
-_is_within_kernel = ContextVar("is_within_kernel", default=False)
+_within_kernel = ContextVar("is_within_kernel", default=False)
+is_within_kernel = _within_kernel.get
 
 
 class Carry(Protocol):
@@ -46,7 +47,7 @@ def iterate(stepper: Stepper[State], problem: PyTree[Array], start: State) -> St
     `stepper` does the work that all steps share, and must not close over traced arrays.
     The loop has no derivative: see `implicit`.
     """
-    if _is_within_kernel.get():
+    if is_within_kernel():
         return _alone(stepper, problem, start)
     return _loop(stepper, ())(*varying_alike((problem, start)))
 
@@ -54,16 +55,16 @@ def iterate(stepper: Stepper[State], problem: PyTree[Array], start: State) -> St
 @contextmanager
 def within_kernel() -> Iterator[None]:
     """There, each member has threads of its own, and no step waits for the host."""
-    token = _is_within_kernel.set(True)
+    token = _within_kernel.set(True)
     try:
         yield
     finally:
-        _is_within_kernel.reset(token)
+        _within_kernel.reset(token)
 
 
 def runs_on_cpu() -> bool:
     """There a branch is cheap, where an accelerator would wait for the host to take it."""
-    return jax.default_backend() == "cpu" and not _is_within_kernel.get()
+    return jax.default_backend() == "cpu" and not is_within_kernel()
 
 
 def _alone(stepper: Stepper[State], problem: PyTree, state: State) -> State:

@@ -102,7 +102,8 @@ class _InLogs(NamedTuple):
     def encoded(self, logs: Vector) -> Vector:
         return logs
 
-    decoded = encoded
+    def decoded(self, messages: Vector) -> Vector:
+        return messages
 
     def step(self, messages: Vector, field: Vector, rate: Scalar) -> tuple[Vector, Vector]:
         messages = blend(messages, self.network.send(messages, field), rate)

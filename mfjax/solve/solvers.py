@@ -4,7 +4,7 @@ import numbers
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import field
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from mfjax.arrays import Flag, Scalar, Vector, is_traced, or_nan
 from mfjax.pytree import Module
 from mfjax.solve import implicit
 from mfjax.solve.implicit import Equation, Root, Stopping
+from mfjax.solve.loop import is_within_kernel
 
 
 class Iteration(Equation):
@@ -32,6 +33,11 @@ class Iteration(Equation):
 
 class Solver(Module):
     STATIC = ("tol",)
+
+    if TYPE_CHECKING:  # a field of each solver, in its own place
+
+        @property
+        def tol(self) -> float: ...
 
     @abstractmethod
     def solve(self, equation: Any, start: Vector) -> Root: ...
@@ -75,6 +81,8 @@ class OnChip(Implicit):
     def run(self, function: Callable, *arguments: PyTree) -> PyTree:
         from mfjax.solve.on_chip.kernel import on_chip  # Pallas is slow to import
 
+        if is_within_kernel():
+            return function(*arguments)
         return on_chip(self.size, function, *arguments)
 
     def __repr__(self) -> str:

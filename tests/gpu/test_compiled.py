@@ -16,7 +16,7 @@ def glasses(count, size):
 
 
 @pytest.mark.parametrize(
-    ("method", "size"), [(mf.TAP(), 64), (mf.Naive(), 16), (Own(), 32)], ids=str
+    ("method", "size"), [(mf.TAP(), 64), (mf.Naive(), 32), (Own(), 16)], ids=str
 )
 def test_a_solve_on_chip_leaves_nothing_to_the_host(method, size):
     program = compiled(

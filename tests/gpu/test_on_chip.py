@@ -53,6 +53,17 @@ def test_evidence_a_shared_matrix_and_a_nan_member():
 
 
 @needs_mosaic
+@pytest.mark.parametrize(("count", "size"), [(11, 9), (5, 40)])
+def test_members_that_share_threads_stop_each_at_its_own_step(count, size):
+    h, w = oracles.glass(size, 0.7, (count,))
+    model = mf.Ising(h, w * np.linspace(1, 0, count)[:, None, None])
+    ours, theirs = (mf.infer(model, mf.TAP(), solver=solver) for solver in (mf.OnChip(), None))
+    assert_alike(ours, theirs)
+    assert_allclose(ours.steps, theirs.steps, atol=2)
+    assert np.ptp(ours.steps) > 10
+
+
+@needs_mosaic
 def test_gradients_under_vmap_take_the_symmetric_part():
     h, w = oracles.glass(12, 0.6, (2, 1))
     lopsided = w[0, 0] + np.triu(w[1, 0]) / 2

@@ -177,7 +177,7 @@ def _comes_back(path: Path, key: Array, states: States, tally: Tally, length: Co
     states, _ = lax.scan(stage, states, (jax.random.split(key), betas, sweeps))
     logs = Chains(path.system).log_weights(states)
     # No distribution has over half its weight one deviation above its mean, or over a tenth three.
-    above, far = (jnp.mean(logs > _above(*tally.energies, k)) for k in (1, 3))
+    above, far = (jnp.mean(logs > _above(tally.energies[0], tally.energies[1], k)) for k in (1, 3))
     return (above <= 3 / 4) & (far <= 1 / 4)
 
 

@@ -1,4 +1,4 @@
-"""Launch a function of one member as a Pallas kernel, with a warpgroup for each member."""
+"""Launch a function of one member as a Pallas kernel, with a warpgroup for every few members."""
 
 import math
 from collections.abc import Callable
@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
+from jax.experimental import pallas
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, PyTree
 
 from mfjax.arrays import standard_promotion
 from mfjax.solve.loop import within_kernel
 from mfjax.solve.on_chip.translation import Program, Translation, constants, rank_of
-from mfjax.solve.on_chip.warpgroup import Warpgroup, padded
+from mfjax.solve.on_chip.warpgroup import Warpgroup
 from mfjax.solve.rules import custom_jvp
 
 
@@ -30,7 +31,7 @@ def on_chip(size: int, function: Callable, *arguments: PyTree) -> PyTree:
 
 @on_chip.defjvp
 def _on_chip_jvp(size: int, function: Callable, primals: tuple, tangents: tuple) -> tuple:
-    return on_chip(size, function, *primals), jax.jvp(function, primals, tangents)[1]
+    return jax.jvp(function, primals, tangents)
 
 
 def _launcher(size: int, program: Program, axes: int) -> Callable[..., list[Array]]:
@@ -51,61 +52,63 @@ def _launcher(size: int, program: Program, axes: int) -> Callable[..., list[Arra
 
 
 def _launch(size: int, program: Program, axes: int, arrays: tuple[Array, ...]) -> list[Array]:
-    held = {id(array): array for array in constants(program)}
+    if not axes:
+        return [answer[0] for answer in _launch(size, program, 1, tuple(a[None] for a in arrays))]
+    held, chip = {id(array): array for array in constants(program)}, Warpgroup(size)
     inputs = [*arrays, *(jnp.asarray(array)[(None,) * axes] for array in held.values())]
-    batch, width = jnp.broadcast_shapes(*(array.shape[:axes] for array in inputs)), padded(size)
-    if not (count := math.prod(batch)):
+    batch = jnp.broadcast_shapes(*(array.shape[:axes] for array in inputs))
+    if 0 in batch:
         return [jnp.zeros(batch + aval.shape, aval.dtype) for aval in program.out_avals]
+    # A warpgroup takes neighbours along the longest axis.
+    along = batch.index(max(batch))
+    group = [chip.members if axis == along else 1 for axis in range(axes)]
+    grid = [math.ceil(length / taken) for length, taken in zip(batch, group)]
 
-    def packed(array: Array) -> Array:
-        rank = rank_of(array.shape[axes:], size)
-        rows = array.astype(_stored(array.dtype)).reshape(-1, *[size] * rank)
-        return jnp.pad(rows, [(0, 0), *[(0, width - size)] * rank])
+    def slot(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+        spins = [chip.width] * rank_of(shape[axes:], size)
+        stored = jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else jnp.int32
+        return jax.ShapeDtypeStruct((*map(max, shape, group), *spins), stored)
+
+    def padded(array: Array) -> Array:
+        goal = slot(array.shape, array.dtype)
+        array = array.astype(goal.dtype).reshape(*array.shape[:axes], *[size] * (goal.ndim - axes))
+        return jnp.pad(array, [(0, new - old) for new, old in zip(goal.shape, array.shape)], "edge")
+
+    def share(ref: Any) -> Any:
+        """Cut out this warpgroup's members. The last group overlaps the one before it."""
+        number = lax.axis_index("group")
+        index: list = []
+        for axis in reversed(range(axes)):
+            number, place = (f(number, jnp.int32(grid[axis])) for f in (lax.div, lax.rem))
+            start = jnp.minimum(place * group[axis], ref.shape[axis] - group[axis])
+            index.insert(0, pallas.ds(start, chip.members) if axis == along else start)
+        return ref.at[tuple(index)]
 
     def kernel(*refs: Any) -> None:
-        member, chip = lax.axis_index("member"), Warpgroup(size, refs[-1])
-
-        def load(ref: Any, array: Array) -> PyTree:
-            value = chip.load(ref, _row(member, batch, array.shape[:axes]))
-            return jax.tree.map(lambda x: x != 0, value) if array.dtype == bool else value
-
-        values = list(map(load, refs, inputs))
+        views, chip.scratch = list(map(share, refs[:-1])), refs[-1]
+        values = [
+            jax.tree.map(lambda x: x != 0, value) if array.dtype == bool else value
+            for array, value in zip(inputs, map(chip.load, views))
+        ]
         translation = Translation(chip, dict(zip(held, values[len(arrays) :])))
         answers = translation.run(program, *values[: len(arrays)])
-        answers = translation.filled(answers, program.jaxpr.outvars)
-        for ref, answer in zip(refs[len(inputs) :], answers):
-            ref[member] = answer.astype(ref.dtype)  # type: ignore[union-attr]
-
-    def slot(aval: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(
-            (count, *[width] * rank_of(aval.shape, size)), _stored(aval.dtype)
-        )
+        filled = translation.filled(answers, program.jaxpr.outvars)
+        for view, answer in zip(views[len(inputs) :], filled):
+            chip.store(view, answer.astype(view.dtype))
 
     answers = plgpu.kernel(
         kernel,
-        out_type=list(map(slot, program.out_avals)),
-        scratch_types=[plgpu.SMEM((width,), jnp.float32)],
-        grid=(count,),
-        grid_names=("member",),
+        out_type=[slot(batch + aval.shape, aval.dtype) for aval in program.out_avals],
+        scratch_types=[plgpu.SMEM(chip.shape(1), jnp.float32)],
+        grid=(math.prod(grid),),
+        grid_names=("group",),
+        # The other semantics infers layouts: it takes twice as long, and finds none for 64 spins.
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
         interpret=None if jax.default_backend() == "gpu" else plgpu.InterpretGPUParams(),
-    )(*map(packed, inputs))
+    )(*map(padded, inputs))
     return [
-        (rows[:, :size] if rows.ndim > 1 else rows).reshape(batch + aval.shape).astype(aval.dtype)
-        for rows, aval in zip(answers, program.out_avals)
+        answer[tuple(map(slice, (*batch, size)))[: answer.ndim]]
+        .reshape(batch + aval.shape)
+        .astype(aval.dtype)
+        for answer, aval in zip(answers, program.out_avals)
     ]
-
-
-def _stored(dtype: Any) -> Any:
-    return jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else jnp.int32
-
-
-def _row(member: Array, batch: tuple[int, ...], own: tuple[int, ...]) -> Array:
-    """Find a member in an array that lacks some of the batch axes."""
-    if own == batch:
-        return member
-    row = 0 * member
-    for axis, length in enumerate(own):
-        if length > 1:
-            place = lax.div(member, jnp.int32(math.prod(batch[axis + 1 :])))
-            row = row * length + lax.rem(place, jnp.int32(length))
-    return row

@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 from jaxtyping import Array
 
-from mfjax.solve.on_chip.warpgroup import Square, Value, Warpgroup
+from mfjax.solve.on_chip.warpgroup import Matrix, Squares, Value, Warpgroup, rank
 
 Shape = tuple[int, ...]
 Program = Any  # a jaxpr, with or without constants
@@ -44,7 +44,7 @@ REWRITTEN: dict[str, Callable] = {
     "one_minus_square": lambda x: (1 - x) * (1 + x),
     "sinh": lambda x: (jnp.exp(x) - jnp.exp(-x)) / 2,
 }
-REDUCTIONS = {
+REDUCTIONS: dict[str, tuple[Callable, float]] = {
     "reduce_sum": (jnp.sum, 0.0),
     "reduce_max": (jnp.max, -np.inf),
     "reduce_min": (jnp.min, np.inf),
@@ -63,10 +63,10 @@ def rank_of(shape: Shape, size: int) -> int:
 
 def constants(program: Program) -> Iterator[Array]:
     """Yield the arrays that a program holds, which a kernel can only be passed."""
-    jaxpr = getattr(program, "jaxpr", program)
+    jaxpr: Any = getattr(program, "jaxpr", program)
     yield from getattr(program, "consts", ())
     atoms = [*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars)]
-    yield from (atom.val for atom in atoms if isinstance(atom, Literal) and atom.aval.shape)
+    yield from (atom.val for atom in atoms if isinstance(atom, Literal) and np.ndim(atom.val))
     for inner in jax.tree.leaves([list(equation.params.values()) for equation in jaxpr.eqns]):
         if hasattr(inner, "eqns"):
             yield from constants(inner)
@@ -77,12 +77,12 @@ class Translation:
         self.chip, self.known = chip, known  # the `constants`, by their identity
 
     def run(self, program: Program, *arguments: Value) -> list[Value]:
-        jaxpr, held = getattr(program, "jaxpr", program), getattr(program, "consts", ())
-        inputs = [*(self.known[id(array)] for array in held), *arguments]
+        jaxpr: Any = getattr(program, "jaxpr", program)
+        inputs = [*(self.known[id(array)] for array in getattr(program, "consts", ())), *arguments]
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs))
 
-        def read(atom: Any) -> Value:
-            if not isinstance(atom, Literal):
+        def read(atom: Any) -> Any:
+            if not hasattr(atom, "val"):
                 return values[atom]
             if atom.aval.shape:
                 return self.known[id(atom.val)]
@@ -94,7 +94,7 @@ class Translation:
             values.update(zip(equation.outvars, answers))
         return list(map(read, jaxpr.outvars))
 
-    def filled(self, values: Sequence[Value], like: Sequence[Any]) -> list[Value]:
+    def filled(self, values: Sequence[Value], like: Sequence[Any]) -> list:
         ranks = (rank_of(atom.aval.shape, self.chip.size) for atom in like)
         return list(map(self.chip.filled, values, ranks))
 
@@ -102,11 +102,13 @@ class Translation:
         name, params = equation.primitive.name, equation.params
         shapes = [atom.aval.shape for atom in equation.invars]  # type: ignore[attr-defined]
         answer: Any = equation.outvars[0].aval
-        rank = rank_of(answer.shape, self.chip.size)
+        answer_rank = rank_of(answer.shape, self.chip.size)
         if name in CALLS:
             return self.run(params[CALLS[name]], *operands)
         if name in UNCHANGED:
             return list(operands)
+        if name == "integer_pow" and params["y"] == 2 and isinstance(operands[0], Matrix):
+            return Squares(operands[0])
         if name in NATIVE or name in REWRITTEN:
             function = partial(equation.primitive.bind, **params)
             if name in REWRITTEN:
@@ -124,11 +126,13 @@ class Translation:
             case "transpose":
                 axes = np.argsort(params["permutation"]).tolist()
                 return self._spread(operands[0], shapes[0], answer.shape, axes)
-            case "iota" if answer.shape[axis := params["dimension"]] == 1:
+            case "iota" if answer.shape[params["dimension"]] == 1:
                 return answer.dtype.type(0)
             case "iota":
-                rows = jax.tree.map(lambda x: x.astype(answer.dtype), self.chip.indices(rank))
-                return rows if math.prod(answer.shape[:axis]) == 1 else rows.T
+                rows = jax.tree.map(
+                    lambda x: x.astype(answer.dtype), self.chip.indices(answer_rank)
+                )
+                return rows if math.prod(answer.shape[: params["dimension"]]) == 1 else rows.T
             case "dot_general":
                 return self._product(operands, shapes, *params["dimension_numbers"])
             case "platform_index":
@@ -141,16 +145,15 @@ class Translation:
         raise _refusal(f"the operation `{name}`")
 
     def _elementwise(self, function: Callable, *operands: Value) -> Value:
-        rank = max(2 if isinstance(x, Square) else x.ndim for x in operands)
-        full = [self.chip.filled(x, rank) for x in operands]
-        return jax.tree.map(function, *full)
+        highest = max(map(rank, operands))
+        return jax.tree.map(function, *(self.chip.filled(x, highest) for x in operands))
 
     def _spread(self, value: Value, shape: Shape, goal: Shape, places: Sequence[int]) -> Value:
         """Broadcast to `goal`, with each axis going to its place."""
         own = [place for place, length in zip(places, shape) if length != 1]
-        if isinstance(value, Square):
+        if isinstance(value, Matrix | Squares):
             return value if own[0] < own[1] else value.T
-        if not value.ndim or rank_of(goal, self.chip.size) == 1:
+        if rank(value) < 1 or rank_of(goal, self.chip.size) == 1:
             return value
         rows = self.chip.by_rows(value)
         return rows if math.prod(goal[: own[0]]) == 1 else rows.T
@@ -160,7 +163,7 @@ class Translation:
         if not (chosen := [axis for axis in long if axis in axes]):
             return value
         full = self.chip.filled(value, len(long))
-        if isinstance(full, Square):
+        if isinstance(full, Matrix):
             full = full.straight if long[1] in chosen else full.transposed
         numbers = full.astype(jnp.float32)
         for _ in chosen:
@@ -186,7 +189,9 @@ class Translation:
             places = [every.index(twins.get(axis, axis)) for axis in axes]
             return self._spread(operands[side], shapes[side], goal, places)
 
-        terms = self._elementwise(jnp.multiply, spread(0), spread(1))
+        terms, other = sorted(map(spread, (0, 1)), key=lambda side: isinstance(side, Squares))
+        for factor in [other.root] * 2 if isinstance(other, Squares) else [other]:
+            terms = self._elementwise(jnp.multiply, terms, factor)
         return self._reduced("reduce_sum", terms, goal, range(len(kept), len(every)))
 
     def _either(self, branches: Sequence[Program], index: Any, *operands: Value) -> list[Value]:
@@ -202,11 +207,20 @@ class Translation:
     def _loop(self, equation: JaxprEqn, operands: Sequence[Value]) -> list[Value]:
         params, filled = equation.params, partial(self.filled, like=equation.outvars)
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        return lax.while_loop(
-            lambda state: self.run(params["cond_jaxpr"], *operands[:first], *state)[0],
-            lambda state: filled(self.run(params["body_jaxpr"], *operands[first:second], *state)),
-            filled(operands[second:]),
-        )
+
+        def with_flags(state: list[Value]) -> tuple[Array, list[Value]]:
+            (flags,) = self.run(params["cond_jaxpr"], *operands[:first], *state)
+            return self.chip.filled(flags, 0), state
+
+        def step(carry: tuple[Array, list[Value]]) -> tuple[Array, list[Value]]:
+            running, old = carry
+            new = self.run(params["body_jaxpr"], *operands[first:second], *old)
+            return with_flags(
+                filled([*map(partial(self._elementwise, jnp.where, running), new, old)])
+            )
+
+        start = with_flags(filled(operands[second:]))
+        return lax.while_loop(lambda carry: self.chip.any_member(carry[0]), step, start)[1]
 
 
 def _needed(jaxpr: Program) -> list[JaxprEqn]:
