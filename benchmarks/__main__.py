@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import json
+import os
 import pkgutil
 import re
 import sys
@@ -44,6 +45,7 @@ def main() -> None:
     if options.write and (options.quick or options.only):
         parser.error("--write would replace whole tables with parts; leave out --quick and --only")
 
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # processes share a GPU
     warnings.simplefilter("ignore", mf.ConvergenceWarning)  # the tables mark failures
     settings = Settings(options.quick, options.data, options.pgmax, options.only)
     everything = {}

@@ -299,7 +299,7 @@ def contacts(rows, dtype):
 
 @case("Reading FASTA", "Biopython's `AlignIO`", "sequences", (100, 10_000))
 def read_fasta(rows, dtype):
-    path, letters = Path(FOLDER.name, "a.fasta"), np.array(list("-ACDEFGHIKLMNPQRSTVWY"))
+    path, letters = Path(FOLDER.name, f"{rows}.fasta"), np.array(list("-ACDEFGHIKLMNPQRSTVWY"))
     path.write_text("".join(f">s\n{''.join(row)}\n" for row in letters[family(rows)]))
 
     def theirs():
@@ -313,7 +313,7 @@ def read_fasta(rows, dtype):
 
 @case("Reading CSV, 60 columns", "`np.loadtxt` or pandas", "rows", (100, 10_000))
 def read_csv(rows, dtype):
-    path = Path(FOLDER.name, "t.csv")
+    path = Path(FOLDER.name, f"{rows}.csv")
     np.savetxt(path, binary(rows, 60, int), "%d", ",")
     peers = [
         lambda: 2 * np.loadtxt(path, dtype, delimiter=",") - 1,
@@ -324,7 +324,7 @@ def read_csv(rows, dtype):
 
 @case("Reading UAI, 4-state grid", "Python by hand", "variables", (100, 2500))
 def read_uai(count, dtype):
-    path = Path(FOLDER.name, "m.uai")
+    path = Path(FOLDER.name, f"{count}-{dtype.__name__}.uai")
     mf.save(table_grid(count, dtype)[0], path)
 
     def theirs():
@@ -346,7 +346,7 @@ def read_uai(count, dtype):
 
 @case("Reading .npz, 64 spins", "`np.load`", "models", (1, 1000))
 def read_npz(count, dtype):
-    path = Path(FOLDER.name, "m.npz")
+    path = Path(FOLDER.name, f"{count}-{dtype.__name__}.npz")
     mf.save(mf.Ising(*put(dtype, *glass(count, 64, 0.5))), path)
     peer = [lambda: jnp.asarray(dict(np.load(path))["w"])]
     return Work((path,), lambda path: mf.load(path).w, peer, 0, False)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -14,6 +15,8 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+
+from mfjax.solve.process import core_count
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,34 @@ def warm(*calls, budget: float = 1.0) -> list[float]:
     while len(rounds) < 3 or (np.sum(rounds) < budget * len(calls) and len(rounds) < 200):
         rounds.append([seconds(call) for call in calls])
     return np.median(rounds, axis=0).tolist()
+
+
+def in_turns(prepare, items):
+    """Yield `prepare(item)()` for each. Processes share the compiling, and then take turns."""
+    context, count = multiprocessing.get_context("spawn"), min(len(items), core_count())
+    barrier, rows = context.Barrier(count), context.Queue()
+    workers = [
+        context.Process(
+            target=_take_turns, args=(prepare, items, place, barrier, rows), daemon=True
+        )
+        for place in range(count)
+    ]
+    for worker in workers:
+        worker.start()
+    for _ in items:
+        while rows.empty():
+            if any(worker.exitcode for worker in workers):
+                raise SystemExit("A process that was compiling or timing failed.")
+            time.sleep(0.1)
+        yield rows.get()
+
+
+def _take_turns(prepare, items, place, barrier, rows):
+    timers = {turn: prepare(items[turn]) for turn in range(place, len(items), barrier.parties)}
+    for turn in range(len(items)):
+        barrier.wait()
+        if turn in timers:
+            rows.put(timers[turn]())
 
 
 def require_close(case: str, ours, theirs, tolerance: float) -> str:

@@ -1,10 +1,8 @@
 """The one way down that every public call takes: check, plan, and map over the batch."""
 
 import math
-import numbers
 from abc import abstractmethod
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -15,21 +13,19 @@ from numpy.typing import ArrayLike
 
 from mfjax.arrays import Flag, first_true, in_current_precision, is_traced, standard_promotion
 from mfjax.errors import UnsupportedError
-from mfjax.interactions.dense import Dense
 from mfjax.methods.base import Method, Result, Start
 from mfjax.methods.bethe import Bethe
 from mfjax.methods.compatibility import check_compatible, check_types, is_compatible, refusal
 from mfjax.methods.default.choice import default_method
-from mfjax.methods.mean_field import MeanField
 from mfjax.methods.plefka.method import Naive
+from mfjax.methods.solving import chosen_solver, usual_solver
 from mfjax.models.base import Model
 from mfjax.models.problem import Problem, as_evidence
 from mfjax.pytree import Module
 from mfjax.solve.batch import batch_count, batch_shape, map_members
 from mfjax.solve.devices import on_each_device
-from mfjax.solve.implicit import default_tol
 from mfjax.solve.memory import require_memory
-from mfjax.solve.solvers import Implicit, OnChip, Solver, Unrolled
+from mfjax.solve.solvers import Implicit, OnChip, Solver
 from mfjax.solve.streaming import PATIENCE, run_batch
 from mfjax.tuning import WORK_A_SECOND
 
@@ -107,7 +103,7 @@ def prepare(
         method = default_method(model.outline, budget, solves)
     problem = Problem(model, evidence, getattr(model.structure, "device_arrays", dict)())
     request = Request(problem, _as_start(model, method, init))
-    return method, _as_solver(model, method, tol, max_steps, solver), request
+    return method, chosen_solver(problem, method, tol, max_steps, solver), request
 
 
 def run(query: Query, request: Request) -> PyTree:
@@ -196,55 +192,6 @@ def solve_member(method: Method, problem: Problem, init: Start | None = None) ->
     """Solve by the usual solver, for a ln Z without the model's constant."""
     result = method.solve(problem, init, usual_solver(problem.model, method))
     return result.replace(converged=result.converged & problem.is_posed())
-
-
-def usual_solver(model: Model, method: Method) -> Implicit:
-    return _implicit(default_tol(model.dtype), method.core.MAX_STEPS)
-
-
-_implicit = lru_cache(Implicit)
-
-
-def _as_solver(
-    model: Model, method: Method, tol: float | None, max_steps: int | None, solver: Solver | None
-) -> Solver:
-    if tol is not None and (is_traced(tol) or not tol >= 0):
-        raise ValueError(f"tol must be a plain number from 0 up, such as 1e-5, not {tol}.")
-    if solver is None or isinstance(solver, OnChip):
-        steps = method.core.MAX_STEPS if max_steps is None else max_steps
-        if not isinstance(steps, numbers.Integral) or steps < 0:
-            raise ValueError(f"max_steps must be a plain whole number from 0 up, not {steps}.")
-        usual = _implicit(
-            default_tol(model.dtype) if tol is None else float(tol), min(int(steps), 2**30)
-        )
-        if solver is None:
-            return usual
-        _check_on_chip(model, method)
-        return solver.replace(**vars(usual), size=model.size)
-    if not isinstance(solver, Unrolled):
-        raise TypeError(f"Expected a solver, not {solver!r}. Pass one, such as mf.Unrolled(5).")
-    if not method.core.ITERATES:
-        raise ValueError(f"{method} takes no steps to unroll. Use Naive(), TAP() or Bethe().")
-    if max_steps is not None:
-        raise ValueError(f"{solver} has its own number of steps. Leave out max_steps.")
-    return solver.replace(
-        tol=(solver.tol or default_tol(model.dtype)) if tol is None else float(tol)
-    )
-
-
-def _check_on_chip(model: Model, method: Method) -> None:
-    outline, most = model.outline, OnChip.MAX_SPINS
-    if not isinstance(method.core, MeanField):
-        need = f"a mean field method, such as TAP(), not {method}"
-    elif type(outline.couplings) is not Dense:
-        need = f"an Ising model, not {outline.name}"
-    elif outline.size > most:
-        need = f"at most {most} spins, not {outline.size:,}"
-    elif model.dtype != np.float32:
-        need = f"float32, not {model.dtype}"
-    else:
-        return
-    raise ValueError(f"OnChip() needs {need}. Leave out `solver`.")
 
 
 def as_mean(model: Model, mean: Any, name: str = "mean") -> Float[Array, "*batch n"]:

@@ -1,5 +1,7 @@
 """Every feature at three sizes, through each interface, against its fastest baseline."""
 
+from functools import cache, partial
+from itertools import product
 from pathlib import Path
 
 import jax
@@ -8,26 +10,43 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from benchmarks.cases import CASES
-from benchmarks.measure import added_megabytes, ms, require_close, seconds, warm
+from benchmarks.measure import added_megabytes, in_turns, ms, require_close, seconds, warm
 from benchmarks.peers.handwritten import full_precision
 
 SIZES = ("Small", "Large", "Ten times")
+BUDGET = 0.3 if jax.default_backend() == "cpu" else 0.05  # seconds, for each timing
 
 
 def rows(settings):
-    rates = None if settings.quick else hardware_rates()
-    for case in (case for case in CASES if settings.only in case.name):
-        small, large = case.sizes
-        if settings.quick:
-            work = case.build(small, np.float32)
+    cases = [case for case in CASES if settings.only in case.name]
+    if settings.quick:
+        for case in cases:
+            work = case.build(case.sizes[0], np.float32)
             yield {"Job": case.name, "Difference": agreement(case, work, work.baselines[0])}
-            continue
-        runs = [measure(case, size, rates) for size in (small, large, 10 * large)]
+    elif jax.default_backend() == "gpu":
+        yield from in_turns(prepared, [case.name for case in cases])
+    else:
+        for case in cases:
+            yield prepared(case.name)()
+            jax.clear_caches()
+
+
+def prepared(name):
+    """Compile all that a row needs, and return what times it."""
+    (case,) = (case for case in CASES if case.name == name)
+    small, large = case.sizes
+    timers = [prepared_size(case, size) for size in (small, large, 10 * large)]
+    with jax.enable_x64():
+        work = case.build(large, np.float64)
+        seconds(precise := partial(work.ours, *work.arguments))
+
+    def row():
+        runs = [timer() for timer in timers]
         with jax.enable_x64():
-            work = case.build(large, np.float64)
-            runs[1]["float64"] = warm(lambda work=work: work.ours(*work.arguments), budget=0.2)[0]
-        jax.clear_caches()
-        yield cells(case, runs)
+            (runs[1]["float64"],) = warm(precise, budget=BUDGET)
+        return cells(case, runs)
+
+    return row
 
 
 def agreement(case, work, baseline):
@@ -37,39 +56,46 @@ def agreement(case, work, baseline):
     return require_close(case.name, np.quantile(gaps, 0.999), 0, work.tolerance)
 
 
-def measure(case, size, rates):
-    work = case.build(size, np.float32)
-
-    def plain():
-        return work.ours(*work.arguments)
-
-    run = {"size": size, "cold": seconds(plain), "megabytes": added_megabytes(plain)}
+def prepared_size(case, size):
+    work, is_largest = case.build(size, np.float32), size > case.sizes[1]
+    calls = {"plain": partial(work.ours, *work.arguments)}
+    run = {"size": size, "cold": seconds(calls["plain"])}
     # What is slowest on a large batch is not tried on one ten times larger.
-    candidates = work.baselines[: 2 if size > case.sizes[1] else None]
-    with full_precision():
-        options = [(min(seconds(call), seconds(call)), call, None) for call in candidates]
-        if not work.traceable:
-            with threadpool_limits(1):
-                options += [(seconds(call), call, 1) for call in candidates]
-    _, baseline, threads = min(options, key=lambda option: option[0])
-    agreement(case, work, baseline)
-    with full_precision(), threadpool_limits(threads):
-        (run["baseline"],) = warm(baseline, budget=0.3)
-    (run["plain"],) = warm(plain, budget=0.3)
+    candidates = work.baselines[: 2 if is_largest else None]
     if work.traceable:
-        compiled = jax.jit(work.ours)
-        (run["jit"],) = warm(lambda: compiled(*work.arguments), budget=0.3)
-    if work.least:
-        run["limit"] = max(np.divide(work.least(), rates))
-    return run
+        with full_precision():
+            list(map(seconds, candidates))
+        if not is_largest:
+            calls["jit"] = partial(jax.jit(work.ours), *work.arguments)
+            seconds(calls["jit"])
+    agreement(case, work, candidates[0])
+
+    def timed(call, threads, budget=0):
+        with full_precision(), threadpool_limits(threads):
+            return warm(call, budget=budget)[0] if budget else min(seconds(call), seconds(call))
+
+    def timer():
+        options = list(product(candidates, [None] if work.traceable else [None, 1]))
+        best = options[0] if len(options) == 1 else min(options, key=lambda o: timed(*o))
+        run["baseline"] = timed(*best, BUDGET)
+        run.update((key, warm(call, budget=BUDGET)[0]) for key, call in calls.items())
+        run["megabytes"] = added_megabytes(calls["plain"])
+        if work.least:
+            run["limit"] = max(np.divide(work.least(), hardware_rates()))
+        return run
+
+    return timer
 
 
+@cache
 def hardware_rates():
     """Return the bytes that are read in a second, and the operations of a matrix product."""
     values, matrix = jnp.ones((2**14, 2**13)), jnp.ones((2048, 2048))
     with full_precision():
-        reading, product = warm(lambda: values @ values[0], lambda: matrix @ matrix)
-    return values.nbytes / reading, 2 * 2048**3 / product
+        reading, multiplying = warm(
+            lambda: values @ values[0], lambda: matrix @ matrix, budget=BUDGET
+        )
+    return values.nbytes / reading, 2 * 2048**3 / multiplying
 
 
 def cells(case, runs):
@@ -77,6 +103,7 @@ def cells(case, runs):
         return f"{ms(run[key])} ({run['baseline'] / run[key]:.1f}×)" if key in run else "–"
 
     small, large, larger = runs
+    megabytes = f"{large['megabytes']:,.0f}, {larger['megabytes']:,.0f}"
     return {
         "Job": case.name,
         "Baseline": case.baseline,
@@ -86,7 +113,7 @@ def cells(case, runs):
         "Large, `jit`": timing(large, "jit"),
         "Large, float64": ms(large["float64"]),
         "First call, s": f"{small['cold']:.1f}",
-        "MB, large and ten times": f"{large['megabytes']:,.0f}, {larger['megabytes']:,.0f}",
+        **({"MB, large and ten times": megabytes} if jax.default_backend() == "cpu" else {}),
         "Limit, large": ms(large["limit"]) if "limit" in large else "–",
         "_runs": runs,
     }

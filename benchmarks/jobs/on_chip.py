@@ -8,6 +8,7 @@ import numpy as np
 
 import mfjax as mf
 from benchmarks.measure import glass, ms, require_close, seconds, warm
+from mfjax.solve.solvers import Implicit
 
 SHAPES = [(65536, 64), (16384, 16), (1, 16), (5000, 23), (16384, 128)]
 
@@ -33,7 +34,7 @@ def rows(settings):
 
 def compare(job, function, batch, n):
     model = mf.Ising(*glass(batch, n, 0.7))
-    calls = [partial(function, model, solver) for solver in (mf.OnChip(), None)]
+    calls = [partial(function, model, solver) for solver in (mf.OnChip(), Implicit(1e-5, 5000))]
     cold, (on_chip, by_xla) = seconds(calls[0]), warm(*calls, budget=0.3)
     # A rare glass has two minima, and rounding may choose.
     gaps = np.abs(calls[0]() - calls[1]()).max(axis=-1)

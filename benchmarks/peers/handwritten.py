@@ -30,7 +30,9 @@ def batched(function):
     def in_turn(*arrays):
         return lax.map(lambda member: function(*member), arrays)
 
-    return [jax.jit(mapped) for mapped in (in_chunks, in_turn, jax.vmap(function))]
+    # An accelerator would wait for the host at every step of every chunk.
+    pieces = [in_chunks, in_turn] if jax.default_backend() == "cpu" else []
+    return [jax.jit(mapped) for mapped in (*pieces, jax.vmap(function))]
 
 
 def full_precision():

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
 from mfjax.arrays import finite_part, inner
-from mfjax.dispatch import solve_member, usual_solver
+from mfjax.dispatch import solve_member
 from mfjax.learning.likelihood import clamped_log_z, row_conditionals
 from mfjax.learning.population import Population, advanced_by_layers, rebalanced
 from mfjax.learning.sums import Rows, map_rows
@@ -19,6 +19,7 @@ from mfjax.methods.gibbs.chains import COMPLETION_SWEEPS, Chains
 from mfjax.methods.gibbs.method import Gibbs
 from mfjax.methods.mean_field import MeanField
 from mfjax.methods.plefka.method import Plefka
+from mfjax.methods.solving import usual_solver
 from mfjax.models.base import Model
 from mfjax.models.problem import Problem
 from mfjax.models.rbm import RBM

@@ -7,8 +7,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mfjax as mf
+from mfjax.dispatch import prepare
+from mfjax.solve.solvers import Implicit
 from tests import oracles
 
+XLA = Implicit(1e-5, 5000)
 needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="needs JAX 0.11")
 
 
@@ -38,7 +41,7 @@ def test_one_model(method, size):
     model = mf.Ising(*oracles.glass(size, 0.6))
     result = mf.infer(model, method, solver=mf.OnChip())
     assert result.converged
-    assert_alike(result, mf.infer(model, method))
+    assert_alike(result, mf.infer(model, method, solver=XLA))
 
 
 @needs_mosaic
@@ -46,7 +49,7 @@ def test_evidence_a_shared_matrix_and_a_nan_member():
     (h, _), (_, w) = oracles.glass(23, 0.6, (2, 1)), oracles.glass(23, 0.6, (2,))
     h[1, 0, 3], evidence = np.nan, np.where(np.arange(23) % 5, np.nan, [[1], [-1]])
     results = []
-    for solver in mf.OnChip(), None:
+    for solver in mf.OnChip(), XLA:
         with pytest.warns(mf.ConvergenceWarning, match="2 of 4"):
             results.append(mf.infer(mf.Ising(h, w), mf.TAP(), evidence, solver=solver))
     assert_alike(*results)
@@ -57,7 +60,7 @@ def test_evidence_a_shared_matrix_and_a_nan_member():
 def test_members_that_share_threads_stop_each_at_its_own_step(count, size):
     h, w = oracles.glass(size, 0.7, (count,))
     model = mf.Ising(h, w * np.linspace(1, 0, count)[:, None, None])
-    ours, theirs = (mf.infer(model, mf.TAP(), solver=solver) for solver in (mf.OnChip(), None))
+    ours, theirs = (mf.infer(model, mf.TAP(), solver=solver) for solver in (mf.OnChip(), XLA))
     assert_alike(ours, theirs)
     assert_allclose(ours.steps, theirs.steps, atol=2)
     assert np.ptp(ours.steps) > 10
@@ -73,7 +76,7 @@ def test_gradients_under_vmap_take_the_symmetric_part():
         return jnp.sum((result := solve(h)).mean ** 2) + result.entropy.sum()
 
     slopes = jax.jit(jax.grad(loss, (0, 1)))
-    for ours, theirs in zip(slopes(h, lopsided, mf.OnChip()), slopes(h, lopsided, None)):
+    for ours, theirs in zip(slopes(h, lopsided, mf.OnChip()), slopes(h, lopsided, XLA)):
         assert_allclose(ours, theirs, atol=1e-5)
 
 
@@ -101,6 +104,28 @@ def test_it_rests_on_no_saddle_and_keeps_to_its_steps():
 def test_what_it_cannot_run_is_refused(model, method, message):
     with pytest.raises(ValueError, match=message):
         mf.infer(model, method, solver=mf.OnChip())
+
+
+@needs_mosaic
+def test_it_is_the_default_only_for_what_it_is_sure_to_run(monkeypatch):
+    def has_kernel(model, method):
+        return isinstance(prepare(model, method)[1], mf.OnChip)
+
+    monkeypatch.setattr("mfjax.methods.solving._has_measured_chip", lambda: True)
+    model, mesh = mf.Ising(*oracles.glass(6, 0.5)), jax.make_mesh((1,), ("models",))
+    assert has_kernel(model, mf.TAP()) and has_kernel(model, mf.Clamped(mf.Naive(), 2))
+    assert not has_kernel(model, Own()) and not has_kernel(model, mf.Plefka(3))
+    assert not has_kernel(mf.Ising(*oracles.glass(129, 0.5)), mf.TAP())
+    assert not has_kernel(jax.device_put(model, jax.NamedSharding(mesh, jax.P())), mf.TAP())
+
+
+@needs_mosaic
+def test_arrays_may_be_kept_on_the_cpu_of_a_machine_with_a_gpu(monkeypatch):
+    (h, _), (_, w) = oracles.glass(7, 0.6, (3, 1)), oracles.glass(7, 0.6, (2,))
+    model = jax.device_put(mf.Ising(h, w), jax.devices("cpu")[0])
+    expected = mf.infer(model, mf.TAP(), solver=XLA)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert_alike(mf.infer(model, mf.TAP(), solver=mf.OnChip()), expected)
 
 
 def test_an_older_jax_is_refused(monkeypatch):

@@ -11,6 +11,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.experimental import pallas
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array, PyTree
 
 from mfjax.arrays import standard_promotion
@@ -40,7 +41,10 @@ def _launcher(size: int, program: Program, axes: int) -> Callable[..., list[Arra
     @custom_vmap
     @standard_promotion()
     def launch(*arrays: Array) -> list[Array]:
-        return _launch(size, program, axes, arrays)
+        kernel = partial(_launch, size, program, axes)
+        if jax.default_backend() != "gpu":
+            return kernel(*arrays)
+        return lax.platform_dependent(*arrays, cuda=kernel, default=partial(_mapped, program, axes))
 
     @launch.def_vmap
     def add_axis(_: int, has_axis: list[bool], *arrays: Array) -> tuple[list[Array], list[bool]]:
@@ -51,9 +55,19 @@ def _launcher(size: int, program: Program, axes: int) -> Callable[..., list[Arra
     return launch
 
 
-def _launch(size: int, program: Program, axes: int, arrays: tuple[Array, ...]) -> list[Array]:
+def _mapped(program: Program, axes: int, *arrays: Array) -> list[Array]:
+    """A machine with a GPU may still have been told to keep these arrays on its CPU."""
     if not axes:
-        return [answer[0] for answer in _launch(size, program, 1, tuple(a[None] for a in arrays))]
+        return jaxpr_as_fun(program)(*arrays)
+    (count,) = jnp.broadcast_shapes(*(array.shape[:1] for array in arrays))
+    own = [0 if len(array) == count else None for array in arrays]
+    arrays = tuple(array[0] if axis is None else array for array, axis in zip(arrays, own))
+    return jax.vmap(partial(_mapped, program, axes - 1), tuple(own))(*arrays)
+
+
+def _launch(size: int, program: Program, axes: int, *arrays: Array) -> list[Array]:
+    if not axes:
+        return [answer[0] for answer in _launch(size, program, 1, *(a[None] for a in arrays))]
     held, chip = {id(array): array for array in constants(program)}, Warpgroup(size)
     inputs = [*arrays, *(jnp.asarray(array)[(None,) * axes] for array in held.values())]
     batch = jnp.broadcast_shapes(*(array.shape[:axes] for array in inputs))
