@@ -27,7 +27,7 @@ from mfjax.progress import progress_bar
 from mfjax.reliability import errors_of
 
 MAX_INVERTED = 500  # spins, past which adaptive TAP would hold up the table
-REPEAT_BELOW = 5  # seconds: a quicker run is repeated, to time it without its compilation
+REPEAT_BELOW = 20  # seconds: a quicker run is repeated, to time it without its compilation
 
 
 def run(
