@@ -1,16 +1,14 @@
 """Choose the solver for a call, and check its options."""
 
 import numbers
-from functools import cache, lru_cache
+from functools import lru_cache
 
-import jax
 import numpy as np
 
 from mfjax.arrays import is_traced
 from mfjax.interactions.dense import Dense
 from mfjax.methods.base import Method
 from mfjax.methods.mean_field import MeanField
-from mfjax.methods.plefka.method import TAP, Naive, Plefka
 from mfjax.models.base import Model
 from mfjax.models.problem import Problem
 from mfjax.solve.implicit import default_tol
@@ -47,11 +45,11 @@ def chosen_solver(
     if not isinstance(steps, numbers.Integral) or steps < 0:
         raise ValueError(f"max_steps must be a plain whole number from 0 up, not {steps}.")
     stopping = default_tol(model.dtype) if tol is None else float(tol), min(int(steps), 2**30)
-    if isinstance(solver, OnChip) and (need := _lacking_on_chip(model, method)):
+    if not isinstance(solver, OnChip):
+        return solver or _implicit(*stopping)
+    if need := _lacking_on_chip(model, method):
         raise ValueError(f"OnChip() needs {need}. Leave out `solver`.")
-    if isinstance(solver, OnChip) or (solver is None and _is_best_on_chip(problem, method)):
-        return _on_chip(*stopping, model.size)
-    return solver or _implicit(*stopping)
+    return _on_chip(*stopping, model.size)
 
 
 @lru_cache
@@ -68,23 +66,3 @@ def _lacking_on_chip(model: Model, method: Method) -> str | None:
     if outline.size > most:
         return f"at most {most} spins, not {outline.size:,}"
     return None if model.dtype == np.float32 else f"float32, not {model.dtype}"
-
-
-def _is_best_on_chip(problem: Problem, method: Method) -> bool:
-    """The kernel is the default only where it has been measured, which was on one device."""
-    if not _has_measured_chip() or not problem.model.is_stored_as_lowered:
-        return False
-    core, leaves = method.core, jax.tree.leaves(problem)
-    meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in leaves)
-    return (
-        type(core) in (Plefka, Naive, TAP)
-        and core.order in (1, 2)  # type: ignore[attr-defined]
-        and all(mesh.empty for mesh in meshes)
-        and not _lacking_on_chip(problem.model, method)
-    )
-
-
-@cache
-def _has_measured_chip() -> bool:
-    is_hopper = getattr(jax.local_devices()[0], "compute_capability", None) == "9.0"
-    return is_hopper and jax.__version_info__[:2] == (0, 11)

@@ -107,11 +107,6 @@ class Model:
         raise NotImplementedError(f"{type(self).__name__} must define `lower`.")
 
     @property
-    def is_stored_as_lowered(self) -> bool:
-        """Whether `lower` only hands on a vector and a matrix, which a kernel is sure to manage."""
-        return False
-
-    @property
     def variables(self) -> Variables:
         return self.outline.variables
 

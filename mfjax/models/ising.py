@@ -59,10 +59,6 @@ class Ising(SpinModel):
             self.variables, self.h, Dense.of(self.w), self.offset + jnp.diagonal(self.w).sum() / 2
         )
 
-    @property
-    def is_stored_as_lowered(self) -> bool:
-        return type(self) is Ising
-
     def with_learned(self, proposal: Self) -> Self:
         own, w = jnp.eye(self.size, dtype=bool), (proposal.w + proposal.w.mT) / 2
         return super().with_learned(proposal).unchecked(w=jnp.where(own, self.w, w))

@@ -7,7 +7,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mfjax as mf
-from mfjax.dispatch import prepare
 from mfjax.solve.solvers import Implicit
 from tests import oracles
 
@@ -104,19 +103,6 @@ def test_it_rests_on_no_saddle_and_keeps_to_its_steps():
 def test_what_it_cannot_run_is_refused(model, method, message):
     with pytest.raises(ValueError, match=message):
         mf.infer(model, method, solver=mf.OnChip())
-
-
-@needs_mosaic
-def test_it_is_the_default_only_for_what_it_is_sure_to_run(monkeypatch):
-    def has_kernel(model, method):
-        return isinstance(prepare(model, method)[1], mf.OnChip)
-
-    monkeypatch.setattr("mfjax.methods.solving._has_measured_chip", lambda: True)
-    model, mesh = mf.Ising(*oracles.glass(6, 0.5)), jax.make_mesh((1,), ("models",))
-    assert has_kernel(model, mf.TAP()) and has_kernel(model, mf.Clamped(mf.Naive(), 2))
-    assert not has_kernel(model, Own()) and not has_kernel(model, mf.Plefka(3))
-    assert not has_kernel(mf.Ising(*oracles.glass(129, 0.5)), mf.TAP())
-    assert not has_kernel(jax.device_put(model, jax.NamedSharding(mesh, jax.P())), mf.TAP())
 
 
 @needs_mosaic
