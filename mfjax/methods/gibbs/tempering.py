@@ -20,7 +20,9 @@ from mfjax.variables.base import States
 ROUNDS = 8  # of measurement, before and after the domains are known
 FIRST_SWEEPS = 64  # of annealing
 SPREAD = 0.35  # of the islands' ln Z, past which a longer pass does more than another one
-LARGEST_ERROR, LARGEST_LOG_Z_ERROR = 0.02, 3e-3  # the latter for each variable, and at least 1
+LARGEST_ERROR = 0.02
+# Of ln Z. Past the first, a few islands hold the weight, and the next may outweigh them all.
+LARGEST_LOG_Z_ERROR, LARGEST_FOR_EACH_VARIABLE = 0.5, 3e-3
 SCOUTS, COLD, CHILLED_SWEEPS = 32, 4.0, 10
 LEEWAY = 0.01  # the probability that the base rates leave to the other states
 
@@ -95,8 +97,8 @@ def tempered(
         return (passes.spent == 0) | fits & is_wanted
 
     last = lax.while_loop(is_running, advance, varying_alike(_no_passes(path, shape, sweeps)))
-    is_sound = last.tally.log_z_error <= max(1, LARGEST_LOG_Z_ERROR * variables.size)
-    is_sound &= ~last.drifts
+    largest = max(LARGEST_LOG_Z_ERROR, LARGEST_FOR_EACH_VARIABLE * variables.size)
+    is_sound = (last.tally.log_z_error <= largest) & ~last.drifts
     is_sound &= _comes_back(path, scout_key, last.states[:SCOUTS], last.tally, last.length)
     return Tempered(last.tally, last.states, last.domains, last.spent, is_sound)
 
