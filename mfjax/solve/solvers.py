@@ -85,9 +85,6 @@ class OnChip(Implicit):
             return function(*arguments)
         return on_chip(self.size, function, *arguments)
 
-    def __repr__(self) -> str:
-        return "OnChip()"
-
 
 class Unrolled(Solver):
     """Take `steps` plain steps, and differentiate through them.
