@@ -47,7 +47,7 @@ def test_vmap_is_the_same_as_batch_axes():
 def test_the_schedule_for_accelerators(monkeypatch):
     monkeypatch.setattr(loop._Batch, "in_chunks", loop._Batch.whole)
     monkeypatch.setattr(loop, "LAUNCH_BYTES", 2**12)
-    monkeypatch.setattr(loop, "REGROUP_BYTES", 2**15)
+    monkeypatch.setattr(loop, "REGROUP_SHARE", 2**15 / loop.memory.device_bytes())
     h, w = oracles.glass(11, 0.9, (3, 150))
     assert_solves_tap(h, w[0], mf.infer(mf.Ising(h, w[0]), mf.TAP()))
 
