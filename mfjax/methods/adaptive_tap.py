@@ -110,7 +110,9 @@ def _cycles(variance: Vector, w: Matrix, hint: Vector) -> tuple[Scalar, Matrix, 
     trial = jnp.minimum(jnp.where(hint > 0, hint, 1) * onsager, dominant)
     start = _Fit(dominant, high, jnp.zeros_like(w), high, trial, dominant, jnp.int32(0), high > 0)
     tol = jnp.where(jnp.isnan(hint).all(), _tolerance(w.dtype), NEAR).astype(w.dtype)
-    fit = iterate(lambda both: _stepper(partial(_dense, both[0]), both[1]), (scaled, tol), start)
+    fit = iterate(
+        lambda both: _stepper(partial(_dense, both[0]), both[1]), (scaled, tol), start, stride=1
+    )
     # So near the minimum, the last step can be taken to first order.
     symmetric = fit.inverse - einsum("ij,jk->ik", fit.inverse * (fit.safe - fit.shift), fit.inverse)
     # From the symmetric form, without dividing by a variance that may be 0.
@@ -197,7 +199,9 @@ class _Shifts(Equation):
         high = jnp.full_like(start, jnp.inf, shape=())
         first = _Fit(safe, high, start[:0], high, safe, safe, jnp.int32(0), high > 0)
         tol = _tolerance(start.dtype)
-        fit = iterate(lambda equation: _stepper(partial(point, equation), tol), self, first)
+        fit = iterate(
+            lambda equation: _stepper(partial(point, equation), tol), self, first, stride=1
+        )
         log_z = self.log_z(fit.safe)
         return Root(fit.safe, log_z, jnp.isfinite(log_z), fit.steps, fit.error)
 

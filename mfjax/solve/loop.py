@@ -41,15 +41,18 @@ Stepper = Callable[[PyTree], Callable[[State], State]]
 Mapped = tuple[PyTree[bool], ...]  # for each batch axis, which leaves of the problem have it
 
 
-def iterate(stepper: Stepper[State], problem: PyTree[Array], start: State) -> State:
+def iterate(
+    stepper: Stepper[State], problem: PyTree[Array], start: State, stride: int = STRIDE
+) -> State:
     """Apply the step that `stepper(problem)` returns while the state is `running`.
 
     `stepper` does the work that all steps share, and must not close over traced arrays.
+    An accelerator takes `stride` steps at a time, which should be 1 if a spare one is costly.
     The loop has no derivative: see `implicit`.
     """
     if is_within_kernel():
         return _alone(stepper, problem, start)
-    return _loop(stepper, ())(*varying_alike((problem, start)))
+    return _loop(stepper, (), stride)(*varying_alike((problem, start)))
 
 
 @contextmanager
@@ -71,7 +74,7 @@ def _alone(stepper: Stepper[State], problem: PyTree, state: State) -> State:
     return lax.while_loop(lambda state: state.running, stepper(problem), state)
 
 
-def _loop(stepper: Stepper[State], mapped: Mapped) -> Callable[[PyTree, State], State]:
+def _loop(stepper: Stepper[State], mapped: Mapped, stride: int) -> Callable[[PyTree, State], State]:
     """Return the loop over the batch axes met so far, ready to take on another."""
 
     @custom_vmap
@@ -80,9 +83,11 @@ def _loop(stepper: Stepper[State], mapped: Mapped) -> Callable[[PyTree, State], 
         if not mapped and runs_on_cpu():
             return _alone(stepper, problem, state)
         if not mapped:
-            return _advance(stepper, (), 0, STRIDE, problem, state)
+            return _advance(stepper, (), 0, stride, problem, state)
         batch = _Batch(stepper, mapped, problem, state)
-        return lax.platform_dependent(state, cpu=batch.in_chunks, default=batch.whole)
+        return lax.platform_dependent(
+            state, cpu=batch.in_chunks, default=partial(batch.whole, stride=stride)
+        )
 
     @run.def_vmap
     def add_axis(
@@ -93,7 +98,7 @@ def _loop(stepper: Stepper[State], mapped: Mapped) -> Callable[[PyTree, State], 
             state,
             has_axis[1],
         )
-        final = _loop(stepper, (has_axis[0], *mapped))(problem, state)
+        final = _loop(stepper, (has_axis[0], *mapped), stride)(problem, state)
         return final, jax.tree.map(lambda _: True, final)
 
     return run
@@ -124,15 +129,15 @@ class _Batch:
             state = self._regrouped(state, width // NARROWING, leave=0)
         return state
 
-    def whole(self, state: State) -> State:
+    def whole(self, state: State, stride: int = STRIDE) -> State:
         widths = [self.count]
         while widths[-1] >= NARROWING and widths[-1] * self.member_bytes > LAUNCH_BYTES:
             most = _power_of_two(REGROUP_SHARE * memory.device_bytes() / self.member_bytes)
             widths.append(min(widths[-1] // NARROWING, most))
         leaves = [width // NARROWING for width in widths[:-1]] + [0]
-        state = self._together(state, leaves[0], STRIDE)
+        state = self._together(state, leaves[0], stride)
         for width, leave in zip(widths[1:], leaves[1:]):
-            state = self._regrouped(state, width, leave, STRIDE)
+            state = self._regrouped(state, width, leave, stride)
         return state
 
     def _together(self, state: State, leave: int, stride: int = 1) -> State:

@@ -1,7 +1,7 @@
 """Inverses of dense matrices.
 
-LAPACK sees only small blocks, which XLA's own products join. On larger ones BLAS starts threads
-that spin while they wait, and take many times as long whenever other work wants the cores.
+On the CPU, LAPACK sees only small blocks, which XLA's own products join. On larger ones BLAS starts
+threads that spin while they wait, and take many times as long whenever other work wants the cores.
 """
 
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, PyTree
 
 from mfjax.arrays import einsum
+from mfjax.solve.loop import runs_on_cpu
 from mfjax.solve.rules import custom_jvp
 from mfjax.tuning import LANES, PANEL, PANELLED_SIZES
 
@@ -60,7 +61,7 @@ def _inverse_factor(matrix: Matrix) -> Matrix:
 
 def _inverse_and_root(matrix: Matrix) -> tuple[Matrix, Matrix]:
     """Return the inverse, and its triangular root: going through that keeps Cholesky's accuracy."""
-    if len(matrix) <= LAPACK_SIZE:
+    if len(matrix) <= LAPACK_SIZE or not runs_on_cpu():
         root = _through_lapack(_inverse_factor, matrix)
     elif len(matrix) in PANELLED_SIZES:
         root = _root_by_panels(matrix)

@@ -1,9 +1,11 @@
 """What the main jobs compile to for an H100."""
 
 import jax
+import numpy as np
 import pytest
 
 import mfjax as mf
+from tests import oracles
 from tests.gpu.h100 import compiled, needs_compiler
 from tests.gpu.test_on_chip import Own
 
@@ -36,3 +38,22 @@ def test_so_does_a_gradient_with_evidence(size):
     program = compiled(jax.grad(loss, (0, 1)), h, w, h)
     assert "While" not in program.thunks
     assert program.spills and (size > 64 or not any(program.spills))
+
+
+def test_xla_holds_one_copy_of_the_couplings():
+    h, w = glasses(48, 256)
+    program = compiled(lambda h, w: mf.infer(mf.Ising(h, w), mf.TAP()), h, w)
+    assert program.workspace < 1.2 * 4 * w.size and "Conditional" not in program.thunks
+
+
+def test_a_step_of_belief_propagation_is_one_launch():
+    edges = oracles.grid_edges(64, 64)
+    model = mf.SparseIsing(np.zeros(64**2), edges, np.full(len(edges), 0.3))
+    program = compiled(lambda model: mf.infer(model, mf.Bethe().hopeful(model)), model)
+    assert program.thunks.count("CommandBuffer") == 3  # before the loop, within it and after it
+    assert not {"Conditional", "CustomCall"} & set(program.thunks)
+
+
+def test_a_step_of_adaptive_tap_factorises_once():
+    program = compiled(lambda h, w: mf.infer(mf.Ising(h, w), mf.AdaptiveTAP()), *glasses(40, 48))
+    assert program.thunks.count("TriangularSolve") == 2  # in the loop, and for the entropy
