@@ -37,7 +37,7 @@ def test_so_does_a_gradient_with_evidence(size):
     h, w = glasses(4096, size)
     program = compiled(jax.grad(loss, (0, 1)), h, w, h)
     assert "While" not in program.thunks
-    assert program.spills and (size > 64 or not any(program.spills))
+    assert program.spills and not any(program.spills)
 
 
 def test_xla_holds_one_copy_of_the_couplings():
