@@ -18,7 +18,7 @@ from mfjax.arrays import Scalar, Vector, einsum, finite_part, inner, largest, ma
 from mfjax.errors import TooLargeError
 from mfjax.interactions.base import Interaction
 from mfjax.interactions.system import System
-from mfjax.methods.mean_field import MeanField, MeanFieldEquation
+from mfjax.methods.mean_field import Hint, MeanField, MeanFieldEquation
 from mfjax.methods.plefka.method import Naive
 from mfjax.models.base import Outline
 from mfjax.models.problem import Problem
@@ -50,17 +50,19 @@ class AdaptiveTAP(MeanField):
         return self.hinted_interaction(system, mean, None)[0]
 
     def hinted_interaction(
-        self, system: System, mean: Vector, hint: Vector | None
-    ) -> tuple[Scalar, Vector]:
+        self, system: System, mean: Vector, hint: Hint | None
+    ) -> tuple[Scalar, Hint]:
         couplings, variance = system.couplings, 1 - mean**2
-        hint = self.first_hint(mean) if hint is None else hint
+        start: Vector = (hint or self.first_hint(mean)).start  # type: ignore[assignment]
         if couplings.has_log_det:
             solver = Implicit(default_tol(mean.dtype), MAX_STEPS)
-            root = solver.solve(_Shifts(couplings, variance), finite_part(hint * variance))
-            value, hint = root.log_z, jax.lax.stop_gradient(finite_part(root.state / variance))
+            root = solver.solve(_Shifts(couplings, variance), finite_part(start * variance))
+            value, shift, start = root.log_z, root.state, finite_part(root.state / variance)
         else:
-            value, _, hint = _cycles(variance, couplings.operator().dense(), hint)
-        return couplings.energy(mean) + value, hint
+            value, _, (shift, start) = _cycles(variance, couplings.operator().dense(), start)
+        # At the minimum, the cycles' share of the mean log-weight is half the sum of the shifts.
+        hint = Hint(value - shift.sum() / 2, start)
+        return couplings.energy(mean) + value, jax.lax.stop_gradient(hint)
 
     def approached(self, problem: Problem, start: Vector) -> Vector:
         """Where the naive equation is unstable, the shifts take long to find without the matrix."""
@@ -71,8 +73,8 @@ class AdaptiveTAP(MeanField):
         stable = jnp.isfinite(sum(system.couplings.log_det(v, 0 * v) for v in variances))
         return jnp.where(stable, start, naive.find_root(start, APPROACH).state)
 
-    def first_hint(self, mean: Vector) -> Vector:
-        return jnp.full_like(mean, jnp.nan)
+    def first_hint(self, mean: Vector) -> Hint:
+        return Hint(jnp.zeros_like(mean, shape=()), jnp.full_like(mean, jnp.nan))
 
     def check(self, outline: Outline) -> None:
         super().check(outline)
@@ -101,8 +103,8 @@ class _Fit(NamedTuple):
 
 
 @custom_jvp
-def _cycles(variance: Vector, w: Matrix, hint: Vector) -> tuple[Scalar, Matrix, Vector]:
-    """Return the minimum; the inverse there, whose diagonal is 1; and a over plain TAP's."""
+def _cycles(variance: Vector, w: Matrix, hint: Vector) -> tuple[Scalar, Matrix, tuple]:
+    """Return the minimum; the inverse there, whose diagonal is 1; and a, also over plain TAP's."""
     root = jnp.sqrt(jnp.maximum(variance, 0))
     scaled, high = root * w * root[:, None], jnp.full_like(root, jnp.inf, shape=())
     # The safe start makes the diagonal dominant.
@@ -119,7 +121,7 @@ def _cycles(variance: Vector, w: Matrix, hint: Vector) -> tuple[Scalar, Matrix, 
     reach = einsum("ij,jk->ik", root * symmetric * root[:, None], w)
     inverse = (jnp.eye(len(w), dtype=w.dtype) + reach) / (1 + fit.safe)
     value = fit.value - inner(jnp.diagonal(fit.inverse) - 1, fit.safe - fit.shift) / 4
-    return value, inverse, finite_part(fit.safe / onsager)
+    return value, inverse, (fit.safe, finite_part(fit.safe / onsager))
 
 
 @_cycles.defjvp
@@ -130,7 +132,7 @@ def _cycles_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     shift = matmul(positive_inverse(inverse * inverse.T)[0], jnp.diagonal(pushed))
     d_inverse = pushed - einsum("ij,jk->ik", inverse * shift, inverse)
     d_value = jnp.sum(inverse.T * change) / 2
-    return (value, inverse, hint), (d_value, d_inverse, jnp.zeros_like(hint))
+    return (value, inverse, hint), (d_value, d_inverse, jax.tree.map(jnp.zeros_like, hint))
 
 
 class _Point(NamedTuple):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,13 @@ from mfjax.solve.linear import Linear, conjugate_gradients
 from mfjax.solve.matrices import positive_inverse
 from mfjax.solve.solvers import Solver
 from mfjax.variables.base import Variables
+
+
+class Hint(NamedTuple):
+    """What an interaction finds on the way, and would be costly to find again."""
+
+    entropy_change: Scalar
+    start: Vector | None = None  # of its own search, at a point nearby
 
 
 class MeanField(Method):
@@ -47,16 +55,16 @@ class MeanField(Method):
         return value - energy
 
     def hinted_interaction(
-        self, system: System, mean: Vector, hint: Vector | None
-    ) -> tuple[Scalar, Vector | None]:
-        """Like `interaction`, for one that can reuse its work from a point nearby."""
+        self, system: System, mean: Vector, hint: Hint | None
+    ) -> tuple[Scalar, Hint | None]:
+        """Like `interaction`, for one whose work can be reused."""
         return self.interaction(system, mean), None
 
     def approached(self, problem: Problem, start: Vector) -> Vector:
         """Return a field from which the descent is cheaper."""
         return start
 
-    def first_hint(self, mean: Vector) -> Vector | None:
+    def first_hint(self, mean: Vector) -> Hint | None:
         return None
 
     @property
@@ -169,10 +177,8 @@ class MeanFieldEquation(MethodEquation):
         mean = system.variables.mean(state)
         return system.uncoupled_log_z(state, mean) + self.method.interaction(system, mean)
 
-    def entropy(self, state: Vector) -> Scalar:
-        variables = self.problem.system().variables
-        mean = variables.mean(state)
-        return variables.entropy(state, mean) + self.method.entropy_change(self.problem, mean)
+    def entropy_change(self, state: Vector) -> Scalar:
+        return self.method.entropy_change(self.problem, self.problem.system().variables.mean(state))
 
     def solve_linear(self, state: Vector, target: Vector, tol: float, transposed: bool) -> Vector:
         # J = A V, so (I - J)⁻¹ = I + A C and its transpose is I + C A, with C the covariance.
@@ -192,7 +198,7 @@ class MeanFieldEquation(MethodEquation):
 def _landscape(variables: Variables, h: Vector, interaction: Callable) -> Evaluate:
     with_slope = jax.value_and_grad(interaction, has_aux=True)
 
-    def evaluate(field: Vector, hint: Vector | None) -> Point:
+    def evaluate(field: Vector, hint: Hint | None) -> Point:
         field = variables.normalised(field)
         mean = variables.mean(field)
         (energy, hint), slope = with_slope(mean, hint)
@@ -220,7 +226,10 @@ def _root_and_entropy(
     solver: Solver, equation: MeanFieldEquation, start: Vector
 ) -> tuple[Root, Scalar]:
     root = solver.solve(equation, start)
-    return root, measure(MeanFieldEquation.entropy, equation, finite_part(root.state))
+    known, field = root.hint and root.hint.entropy_change, finite_part(root.state)
+    change = measure(MeanFieldEquation.entropy_change, equation, field, known)
+    variables = equation.problem.system().variables
+    return root._replace(hint=None), variables.entropy(field, variables.mean(field)) + change
 
 
 def _judged(root: Root, equation: MeanFieldEquation, support: Support | None) -> Root:

@@ -24,7 +24,7 @@ class Point(NamedTuple):
     mean: Vector
     direction: Vector  # update(field) - field
     log_z: Scalar  # minus the free energy
-    hint: Vector | None = None  # what makes the next evaluation cheaper
+    hint: PyTree = None  # what makes later work cheaper
 
     @property
     def residual(self) -> Scalar:
@@ -36,7 +36,7 @@ class Point(NamedTuple):
         return 8 * jnp.finfo(self.log_z.dtype).eps * (jnp.abs(self.log_z) + self.field.size)
 
 
-Evaluate = Callable[[Vector, Vector | None], Point]
+Evaluate = Callable[[Vector, PyTree], Point]
 Landscape = Callable[[PyTree], Evaluate]
 
 
@@ -45,7 +45,7 @@ class _Descent(NamedTuple):
     mean: Vector
     direction: Vector
     log_z: Scalar
-    hint: Vector | None
+    hint: PyTree
     residual: Scalar
     recent: tuple[Scalar, ...]
     rate: Scalar
@@ -60,7 +60,7 @@ def descend(
     problem: PyTree,
     start: Vector,
     stopping: Stopping,
-    hint: Vector | None = None,
+    hint: PyTree = None,
 ) -> Root:
     """Step along the fixed-point direction at the Barzilai-Borwein rate.
 

@@ -40,7 +40,7 @@ class StepInfo(NamedTuple):
         return jnp.where(self.nudge_now, jnp.where(inwards, -lengths, lengths), 0)
 
 
-# A scheme's memory: a named tuple with at least `field`, `state` and `residual`, and maybe `log_z`.
+# A scheme's memory: a named tuple with `field`, `state` and `residual`, maybe `log_z` and `hint`.
 # It gives up by a residual that is not finite, or by a flag `stuck`.
 SolverState = Any
 Scheme = Callable[[PyTree], Callable[[SolverState, StepInfo], SolverState]]
@@ -126,8 +126,9 @@ def search(
 
     recovered = (point.residual <= stopping.tol) & final.nudged
     converged = recovered & (steps <= stopping.max_steps)
-    found = Root(point.state, _log_z(point), converged, steps, point.residual)
-    kept = Root(start.state, final.first_log_z, ~no, 0 * steps, final.first_residual)
+    hint = getattr(point, "hint", None)
+    found = Root(point.state, _log_z(point), converged, steps, point.residual, hint)
+    kept = Root(start.state, final.first_log_z, ~no, 0 * steps, final.first_residual, hint)
     came_back = distance(finite_part(point.field) - origin, origin) <= 3 * NUDGE
     is_kept = (final.first_residual <= stopping.tol) & recovered & came_back
     return found if is_stable else select(is_kept, kept, found)

@@ -32,6 +32,7 @@ class Root(NamedTuple):
     converged: Bool[Array, ""]
     steps: Int[Array, ""]
     residual: Float[Array, ""]
+    hint: PyTree[Array] = None  # what the last step noted, which has no derivative
 
 
 class Equation(Module):
@@ -97,14 +98,14 @@ def _solve_jvp(
 
 
 @partial(custom_jvp, static=1)
-def measure(function: Callable, equation: Equation, state: Vector) -> Scalar:
-    """Call `function`. Only its derivative needs the equation's copy without NaN."""
-    return function(equation, state)
+def measure(function: Callable, equation: Equation, state: Vector, known: Scalar | None) -> Scalar:
+    """Call `function`, unless its value is known. Only its derivative needs a copy without NaN."""
+    return function(equation, state) if known is None else known
 
 
 @partial(measure.defjvp, symbolic_zeros=True)
 def _measure_jvp(function: Callable, primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
-    return measure(function, *primals), _along(function, primals, tangents)
+    return measure(function, *primals), _along(function, primals[:2], tangents[:2])
 
 
 def _along(function: Callable, point: tuple[Equation, Vector], tangent: PyTree) -> Array:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from mfjax.arrays import Scalar, Vector
 from mfjax.errors import TooLargeError
 from mfjax.interactions.system import System
-from mfjax.methods.mean_field import MeanField
+from mfjax.methods.mean_field import Hint, MeanField
 from mfjax.methods.plefka.equation import write_equation
 from mfjax.methods.plefka.series import dense_cost, pair_terms
 from mfjax.models.base import Outline
@@ -48,11 +48,20 @@ class Plefka(MeanField):
         return sum(self.terms(system, mean), jnp.zeros_like(mean, shape=()))
 
     def entropy_change(self, problem: Problem, mean: Vector) -> Scalar:
-        """T_k grows as β^k, which saves a derivative."""
         if not self._is_own:
             return super().entropy_change(problem, mean)
-        terms = enumerate(self.terms(problem.system(), mean))
-        return -sum((k * term for k, term in terms if k), jnp.zeros_like(mean, shape=()))
+        return _entropy_change(self.terms(problem.system(), mean), mean)
+
+    def hinted_interaction(
+        self, system: System, mean: Vector, hint: Hint | None
+    ) -> tuple[Scalar, Hint | None]:
+        if hint is None:
+            return self.interaction(system, mean), None
+        terms = self.terms(system, mean)
+        return sum(terms[1:], terms[0]), Hint(_entropy_change(terms, mean))
+
+    def first_hint(self, mean: Vector) -> Hint | None:
+        return Hint(jnp.zeros_like(mean, shape=())) if self._is_own and self.order > 1 else None
 
     @property
     def is_multilinear(self) -> bool:
@@ -114,6 +123,11 @@ class Plefka(MeanField):
     def _is_own(self) -> bool:
         """Whether this is the expansion itself: a subclass may have changed any part of it."""
         return type(self) in (Plefka, Naive, TAP)
+
+
+def _entropy_change(terms: list[Scalar], like: Vector) -> Scalar:
+    """T_k grows as β^k, which saves a derivative."""
+    return -sum((k * term for k, term in enumerate(terms) if k), jnp.zeros_like(like, shape=()))
 
 
 def _check_order(order: int) -> None:
