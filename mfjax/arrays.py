@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, reduce
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,6 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from mfjax.tuning import MAX_DOT_LENGTH, MAX_FOLDED
 
-Tree = TypeVar("Tree")
 Scalar = Float[Array, ""]
 Vector = Float[Array, " *state"]  # means, fields or messages
 Flag = Bool[Array, ""]
@@ -36,9 +34,7 @@ def einsum(subscripts: str, *operands: ArrayLike) -> Float[Array, "..."]:
 def matmul(left: ArrayLike, right: ArrayLike) -> Float[Array, "..."]:
     """Multiply at full precision, where one side is a vector."""
     exact = partial(jnp.matmul, precision="highest")
-    if jax.__version_info__ < (0, 12):
-        return exact(left, right)
-    # The CPU never rounds, and from JAX 0.12 is ten times slower here if it is told not to.
+    # The CPU never rounds, and is ten times slower here if it is told not to.
     return jax.lax.platform_dependent(left, right, cpu=jnp.matmul, default=exact)
 
 
@@ -53,12 +49,12 @@ def largest(values: Float[Array, "..."]) -> Float[Array, ""]:
     return jnp.max(jnp.where(jnp.isnan(values), jnp.inf, jnp.abs(values)), initial=0)
 
 
-def select(condition: Flag | bool, chosen: Tree, other: Tree) -> Tree:
+def select[Tree](condition: Flag | bool, chosen: Tree, other: Tree) -> Tree:
     """Choose between two pytrees of one structure."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 
 
-def varying_alike(tree: Tree) -> Tree:
+def varying_alike[Tree](tree: Tree) -> Tree:
     """Inside `shard_map`, type every leaf as varying wherever any is, as loops and solves need."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return tree
@@ -66,7 +62,7 @@ def varying_alike(tree: Tree) -> Tree:
     return select(reduce(jnp.logical_or, never), tree, tree)
 
 
-def or_nan(valid: Bool[Array, ""], values: Tree) -> Tree:
+def or_nan[Tree](valid: Bool[Array, ""], values: Tree) -> Tree:
     return jax.tree.map(lambda leaf: jnp.where(valid, leaf, jnp.nan), values)
 
 
@@ -153,7 +149,7 @@ def scatter_sum(values: Array, indices: ArrayLike, size: int) -> Array:
     return total.at[indices].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def in_current_precision(tree: Tree) -> Tree:
+def in_current_precision[Tree](tree: Tree) -> Tree:
     """An array that was made under `jax.enable_x64` stays in float64 outside it."""
 
     def converted(leaf: Array) -> Array:

@@ -76,7 +76,7 @@ class Module(metaclass=ABCMeta):  # noqa: B024
         return hash(self._kind)
 
     def __repr__(self) -> str:
-        fields = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
+        fields = getattr(self, "__dataclass_fields__", {}).values()
         hidden = {field.name for field in fields if not field.init}
         arguments = (str(value) for name, value in vars(self).items() if name not in hidden)
         return f"{type(self).__name__}({', '.join(arguments)})"

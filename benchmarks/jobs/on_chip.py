@@ -24,7 +24,7 @@ def gradient(model, solver):
 
 
 def rows(settings):
-    if jax.__version_info__ < (0, 11) or not (settings.quick or jax.default_backend() == "gpu"):
+    if not (settings.quick or jax.default_backend() == "gpu"):
         return
     shapes = [(2, 16)] if settings.quick else SHAPES
     for shape in shapes:

@@ -9,6 +9,8 @@ from typing import Annotated
 import typer
 
 from mfjax.cli.session import session
+lazy from mfjax.cli import comparison, fitting, inference, modes
+lazy from mfjax.cli import contacts as families
 
 app = typer.Typer(
     help="Mean field inference and Boltzmann machine learning. "
@@ -72,10 +74,10 @@ def infer(
 ) -> None:
     """Estimate the marginals and ln Z of a model, or of a batch."""
     with session():
-        from mfjax.cli.inference import Outputs, Request, run
-
-        request = Request(method, clamp, restarts, tol, max_steps, estimate, budget)
-        status = run(model, evidence, request, Outputs(json, output, pr, mar, plot))
+        request = inference.Request(method, clamp, restarts, tol, max_steps, estimate, budget)
+        status = inference.run(
+            model, evidence, request, inference.Outputs(json, output, pr, mar, plot)
+        )
     raise typer.Exit(status)
 
 
@@ -99,9 +101,7 @@ def mode(
 ) -> None:
     """Find the most probable state of a model, or of each of a batch."""
     with session():
-        from mfjax.cli.modes import run
-
-        status = run(model, evidence, method, sweeps, json, map)
+        status = modes.run(model, evidence, method, sweeps, json, map)
     raise typer.Exit(status)
 
 
@@ -116,9 +116,7 @@ def compare(
 ) -> None:
     """Run every method that fits a model, side by side."""
     with session():
-        from mfjax.cli.comparison import run
-
-        status = run(model, evidence, tol, max_steps, json, plot)
+        status = comparison.run(model, evidence, tol, max_steps, json, plot)
     raise typer.Exit(status)
 
 
@@ -162,15 +160,13 @@ def fit(
 ) -> None:
     """Fit an Ising model to a binary table, or a Potts model to categories."""
     with session():
-        from mfjax.cli.fitting import run
-
         lists = {"columns": columns, "drop": drop, "missing": missing}
         reading = {
             name: [part.strip() for option in given or [] for part in option.split(",")]
             for name, given in lists.items()
         } | {"categorical": categorical, "header": header, "separator": separator}
         options = {"penalty": penalty, "l1": l1, "stage": stage, "seed": seed}
-        status = run(data, output, json, plot, reading, options)
+        status = fitting.run(data, output, json, plot, reading, options)
     raise typer.Exit(status)
 
 
@@ -213,10 +209,8 @@ def contacts(
 ) -> None:
     """Predict the contacts of a protein or RNA from an alignment of its family."""
     with session(float64=False):
-        from mfjax.cli.contacts import Outputs, run
-
-        outputs = Outputs(output, model, mutations, plot)
-        run(alignment, alphabet, outputs, score, with_gaps, identity, pseudocount)
+        outputs = families.Outputs(output, model, mutations, plot)
+        families.run(alignment, alphabet, outputs, score, with_gaps, identity, pseudocount)
 
 
 def main() -> None:

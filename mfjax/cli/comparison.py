@@ -1,6 +1,7 @@
 """`mfjax compare`."""
 
 import json
+import math
 import time
 from pathlib import Path
 from typing import Any
@@ -116,7 +117,7 @@ def _row(
 def _interval(results: dict[str, Result]) -> list[float] | None:
     """The naive bound holds at any point; the tree-reweighted one only at its solution."""
     lower, upper = results.get("naive"), results.get("trw")
-    if lower is None or upper is None or not upper.converged or not np.isfinite(lower.log_z):
+    if lower is None or upper is None or not upper.converged or not math.isfinite(lower.log_z):
         return None
     return [float(lower.log_z), float(upper.log_z)]
 

@@ -1,6 +1,7 @@
 """`mfjax mode`."""
 
 import json
+import math
 from pathlib import Path
 
 import jax
@@ -53,7 +54,7 @@ def run(
 
 
 def _as_object(best: Mode, model: Model) -> dict[str, object]:
-    known = np.isfinite(best.state)
+    known = np.isfinite(np.asarray(best.state))
     state = np.where(known, np.nan_to_num(best.state).astype(int), np.array(None)).tolist()
     numbers = {"log_weight": plain(best.log_weight), "bound": plain(best.bound)}
     return names_of(model) | {"state": state} | numbers
@@ -65,7 +66,7 @@ def _as_text(best: Mode, model: Model) -> str:
         if index:
             lines += ["", f"member      {', '.join(map(str, index))}"]
         log_weight, bound, state = best.log_weight[index], best.bound[index], best.state[index]
-        is_found = np.isfinite(log_weight)
+        is_found = math.isfinite(log_weight)
         lines += [
             f"log_weight  {log_weight:.10g}",
             f"bound       {bound:.10g}"

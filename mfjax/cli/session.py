@@ -9,6 +9,7 @@ from pathlib import Path
 
 import platformdirs
 import typer
+lazy import jax
 
 from mfjax.errors import ConvergenceWarning
 
@@ -33,8 +34,6 @@ def session(float64: bool = True) -> Iterator[None]:
 
 
 def _configure_jax(float64: bool) -> None:
-    import jax
-
     jax.config.update("jax_enable_x64", float64)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if jax.config.values["jax_compilation_cache_dir"] is None:

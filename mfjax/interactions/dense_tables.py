@@ -1,7 +1,7 @@
 """A table for every pair of variables with Q states, as one matrix on their indicators."""
 
 from functools import partial
-from typing import Self, TypeVar
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,6 @@ from mfjax.variables.categorical import Categorical
 
 Matrix = Float[Array, "nq nq"]
 PairTables = Float[Array, "*batch n n q q"]
-Tables = TypeVar("Tables", Array, np.ndarray)
 
 
 class DenseTables(AllPairs):
@@ -87,11 +86,11 @@ class DenseTables(AllPairs):
         return step.repeat(sweep, states.T.reshape(n, q, -1)).reshape(-1, chains).T
 
 
-def as_matrix(pairs: Tables) -> Tables:
+def as_matrix[Tables: (Array, np.ndarray)](pairs: Tables) -> Tables:
     """Lay out (..., N, N, Q, Q) as (..., NQ, NQ)."""
     side = pairs.shape[-3] * pairs.shape[-1]
     return pairs.swapaxes(-3, -2).reshape(*pairs.shape[:-4], side, side)
 
 
-def as_pairs(matrix: Tables, states: int) -> Tables:
+def as_pairs[Tables: (Array, np.ndarray)](matrix: Tables, states: int) -> Tables:
     return matrix.reshape((len(matrix) // states, states) * 2).swapaxes(1, 2)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
+lazy from optax.assignment import hungarian_algorithm
 
 from mfjax.arrays import finite_part, inner, max_rows, safe_log, sum_rows, take
 from mfjax.solve.blocks import ExactAnswer
@@ -43,8 +44,6 @@ def choose_matchings(
 
 def _heaviest(logs: Edges, row_slack: Array, column_slack: Array) -> Choice:
     """Assign each column a row, or a place of its own if it may stay alone."""
-    from optax.assignment import hungarian_algorithm
-
     options = jnp.vstack([logs, jnp.tile(column_slack, (len(column_slack), 1))])
     forbidden = 4 * len(column_slack) * (1 + jnp.abs(finite_part(options)).max())
     chosen = hungarian_algorithm(jnp.where(options == -jnp.inf, forbidden, -finite_part(options)))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mfjax.arrays import Flag, Scalar, Tree, Vector
+from mfjax.arrays import Flag, Scalar, Vector
 from mfjax.interactions.base import EdgeProbs, Interaction, Linear, Scopes, Scores
 from mfjax.interactions.marginals import Joints
 from mfjax.interactions.messages import MessageRule, Semiring
@@ -146,7 +146,7 @@ class Joined(MessageRule):
         return [function(rule, *(x.reshape(rule.zero.shape) for x in own)) for rule, *own in parts]
 
 
-def _total(terms: Iterable[Tree]) -> Tree:
+def _total[Tree](terms: Iterable[Tree]) -> Tree:
     return reduce(operator.add, terms)
 
 

@@ -11,7 +11,6 @@ from jaxtyping import Array, Bool, Float, Int, Key, PyTree
 
 from mfjax.arrays import (
     Scalar,
-    Tree,
     einsum,
     fusion_barrier,
     matmul,
@@ -40,7 +39,7 @@ class Step(NamedTuple):
     sweeps: int | Int[Array, ""] = 1
     is_search: bool = False  # if so, the chains need only find good states, not weigh them
 
-    def repeat(self, sweep: Callable[[Key[Array, ""], Tree], Tree], states: Tree) -> Tree:
+    def repeat[Tree](self, sweep: Callable[[Key[Array, ""], Tree], Tree], states: Tree) -> Tree:
         if isinstance(self.sweeps, int) and self.sweeps == 1:
             return sweep(self.key, states)
         return lax.fori_loop(

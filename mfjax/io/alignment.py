@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
+lazy from Bio import AlignIO
+lazy from Bio.SeqIO.FastaIO import SimpleFastaParser
 
 from mfjax.io.files import naming, read_whole
 from mfjax.io.kinds import ALIGNMENT, require_kind
@@ -88,8 +90,6 @@ def _records(text: str) -> Records:
     if ">" not in text and (header := CLUSTAL.search(text[:10_000])):
         return _clustal(text[header.end() :])
     if ">" in text:
-        from Bio.SeqIO.FastaIO import SimpleFastaParser
-
         lines = map(str.lstrip, io.StringIO(text))
         records = list(SimpleFastaParser(line for line in lines if line and line[0] not in "#;"))
     else:
@@ -125,8 +125,6 @@ def _clustal(body: str) -> Records:
 
 def _stockholm(body: str) -> Records:
     """Return the records as A2M: the columns that the RF line leaves out become lower case."""
-    from Bio import AlignIO
-
     # Other annotations are not needed, and are often slightly out of form.
     body = re.sub(r"^ +", "", re.sub(r"[ \t]+", " ", body), flags=re.MULTILINE)
     body = re.sub(r"^#=GC RF ", "#=GC RF ", body, flags=re.MULTILINE | re.IGNORECASE)

@@ -72,8 +72,9 @@ def pseudo_log_likelihood(model: Model, data: ArrayLike) -> Float[Array, "*batch
     if not isinstance(model, Model) or not model.outline.couplings.HAS_MEAN_FIELD:
         raise ValueError(f"{model!r} has no pseudolikelihood. Use log_likelihood on a model.")
     if has_gaps(model, rows := as_data(model, data)):
+        place = first_true(np.isnan(np.asarray(rows)))
         raise ValueError(
-            f"data{list(first_true(np.isnan(rows)))} is missing, but the pseudolikelihood "
+            f"data{list(place)} is missing, but the pseudolikelihood "
             "conditions on all the other variables. Use log_likelihood, or impute such rows."
         )
     method, solver, request = prepare(model, Naive())

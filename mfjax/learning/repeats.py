@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
+lazy from scipy.sparse.csgraph import breadth_first_order, minimum_spanning_tree
+lazy from scipy.special import rel_entr
 
 FINEST_UNIT = 1000  # the most observations that the lightest row is tried as
 BY_CHANCE = 3  # times the expected copies of a row, which chance can still give
@@ -55,9 +57,6 @@ class Counted(NamedTuple):
 
     def _tree_probabilities(self) -> Float[np.ndarray, " rows"]:
         """Return each row's probability under the Chow-Liu tree, with missing as one more state."""
-        from scipy.sparse.csgraph import breadth_first_order, minimum_spanning_tree
-        from scipy.special import rel_entr
-
         gaps, q = np.isnan(self.rows).any(), int(np.nanmax(self.rows, initial=1)) + 1
         spacing = -(-self.rows.shape[1] * (q + gaps) // TREE_STATES)
 

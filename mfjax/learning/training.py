@@ -208,7 +208,8 @@ def default_rate(model: Model, batch_size: int | None) -> float:
 
 class _EarlyStopping:
     def __init__(self, model: Model) -> None:
-        self.best, self.least, self.idle = model, np.inf, 0
+        self.best, self.idle = model, 0
+        self.least: np.ndarray | float = np.inf
         self.losses: list[np.ndarray] = []
         self.steps: list[int] = []
 

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 from numpy.typing import ArrayLike
 
-from mfjax.arrays import Scalar, Tree, in_current_precision, is_traced, standard_promotion
+from mfjax.arrays import Scalar, in_current_precision, is_traced, standard_promotion
 from mfjax.interactions.base import Interaction
 from mfjax.interactions.system import System
 from mfjax.models.checks import as_real, common_dtype, on_device
@@ -254,7 +254,7 @@ class Outline(NamedTuple):
     def name(self) -> str:
         return self.structure.node_data()[0].__name__
 
-    def evaluate(self, function: Callable[[System], Tree]) -> Tree:
+    def evaluate[Tree](self, function: Callable[[System], Tree]) -> Tree:
         """Apply a function for the structure of its answer, with shapes in place of numbers."""
         found = []
 

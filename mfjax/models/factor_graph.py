@@ -205,7 +205,7 @@ def _stack_by_shape(
         entries[list(places), 0], entries[list(places), 1] = stack, np.cumsum(lengths) - lengths
         all_scopes.append(np.concatenate(parts))
         _check_stack(cardinalities, all_scopes[-1], shape, np.repeat(places, lengths))
-        concatenate = jnp.concatenate if is_traced(tables) else np.concatenate
+        concatenate: Any = jnp.concatenate if is_traced(tables) else np.concatenate
         all_tables.append(tables[0] if len(tables) == 1 else concatenate(tables, axis=len(batch)))
     return entries, all_scopes, all_tables
 

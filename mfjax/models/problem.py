@@ -79,7 +79,7 @@ def as_evidence(model: Model, values: Any, name: str = "evidence", size: int | N
     else:
         try:
             values = np.asarray(values, model.dtype)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise ValueError(
                 f"{name} must be an array with one number for each variable, "
                 "and NaN where it is not observed."

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Protocol, Self, TypeVar
+from typing import Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -36,12 +36,11 @@ class Carry(Protocol):
     def _replace(self, *, running: Bool[Array, ""]) -> Self: ...
 
 
-State = TypeVar("State", bound=Carry)
-Stepper = Callable[[PyTree], Callable[[State], State]]
+type Stepper[State] = Callable[[PyTree], Callable[[State], State]]
 Mapped = tuple[PyTree[bool], ...]  # for each batch axis, which leaves of the problem have it
 
 
-def iterate(
+def iterate[State: Carry](
     stepper: Stepper[State], problem: PyTree[Array], start: State, stride: int = STRIDE
 ) -> State:
     """Apply the step that `stepper(problem)` returns while the state is `running`.
@@ -70,11 +69,13 @@ def runs_on_cpu() -> bool:
     return jax.default_backend() == "cpu" and not is_within_kernel()
 
 
-def _alone(stepper: Stepper[State], problem: PyTree, state: State) -> State:
+def _alone[State: Carry](stepper: Stepper[State], problem: PyTree, state: State) -> State:
     return lax.while_loop(lambda state: state.running, stepper(problem), state)
 
 
-def _loop(stepper: Stepper[State], mapped: Mapped, stride: int) -> Callable[[PyTree, State], State]:
+def _loop[State: Carry](
+    stepper: Stepper[State], mapped: Mapped, stride: int
+) -> Callable[[PyTree, State], State]:
     """Return the loop over the batch axes met so far, ready to take on another."""
 
     @custom_vmap
@@ -119,7 +120,7 @@ class _Batch:
             else:
                 self.shared_bytes += byte_count(leaf)
 
-    def in_chunks(self, state: State) -> State:
+    def in_chunks[State: Carry](self, state: State) -> State:
         # Wide enough to spread the cost of reading what the members share.
         width = _power_of_two((1.5 * CACHE_BYTES + self.shared_bytes) / self.member_bytes)
         if self.count <= width:
@@ -129,7 +130,7 @@ class _Batch:
             state = self._regrouped(state, width // NARROWING, leave=0)
         return state
 
-    def whole(self, state: State, stride: int = STRIDE) -> State:
+    def whole[State: Carry](self, state: State, stride: int = STRIDE) -> State:
         widths = [self.count]
         while widths[-1] >= NARROWING and widths[-1] * self.member_bytes > LAUNCH_BYTES:
             most = _power_of_two(REGROUP_SHARE * memory.device_bytes() / self.member_bytes)
@@ -140,10 +141,12 @@ class _Batch:
             state = self._regrouped(state, width, leave, stride)
         return state
 
-    def _together(self, state: State, leave: int, stride: int = 1) -> State:
+    def _together[State: Carry](self, state: State, leave: int, stride: int = 1) -> State:
         return _advance(self.stepper, self.mapped, leave, stride, self.problem, state)
 
-    def _regrouped(self, state: State, width: int, leave: int, stride: int = 1) -> State:
+    def _regrouped[State: Carry](
+        self, state: State, width: int, leave: int, stride: int = 1
+    ) -> State:
         """Gather the running members `width` at a time, and advance each such chunk."""
         running = state.running.ravel()
         (queue,) = jnp.nonzero(running, size=self.count + width, fill_value=self.count)
@@ -171,7 +174,7 @@ class _Batch:
         return jax.tree.map(lambda leaf: leaf.reshape(self.shape + leaf.shape[1:]), state)
 
 
-def _advance(
+def _advance[State: Carry](
     stepper: Stepper[State], mapped: Mapped, leave: int, stride: int, problem: PyTree, state: State
 ) -> State:
     """Step a batch in unison until at most `leave` members are running."""

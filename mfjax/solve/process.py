@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+lazy import psutil
+
 MEMBERSHIP, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -16,8 +18,6 @@ def core_count() -> int:
 
 @cache
 def host_bytes() -> int:
-    import psutil
-
     limits = [psutil.virtual_memory().total]
     if hasattr(psutil, "RLIMIT_AS"):
         limits += [psutil.Process().rlimit(k)[0] for k in (psutil.RLIMIT_AS, psutil.RLIMIT_DATA)]

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import field
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import PyTree
@@ -16,6 +15,7 @@ from mfjax.pytree import Module
 from mfjax.solve import implicit
 from mfjax.solve.implicit import Equation, Root, Stopping
 from mfjax.solve.loop import is_within_kernel
+lazy from mfjax.solve.on_chip.kernel import on_chip  # Pallas is slow to import
 
 
 class Iteration(Equation):
@@ -62,7 +62,7 @@ class OnChip(Implicit):
     """Run each member's whole solve in one GPU kernel, which reads its couplings once.
 
     It takes `Naive`, `TAP` and other `MeanField` methods on an `Ising` model of up to 128 spins, in
-    float32, and needs JAX 0.11 or newer. Without a GPU the kernel is interpreted, which is slow.
+    float32. Without a GPU the kernel is interpreted, which is slow.
     """
 
     MAX_SPINS: ClassVar[int] = 128
@@ -71,16 +71,7 @@ class OnChip(Implicit):
     max_steps: int = field(default=0, init=False)
     size: int = field(default=0, init=False)
 
-    def __post_init__(self) -> None:
-        if jax.__version_info__ < (0, 11):
-            raise ValueError(
-                f"OnChip() needs JAX 0.11 or newer, and so Python 3.12; this is JAX "
-                f"{jax.__version__}. Upgrade it, or leave out `solver`."
-            )
-
     def run(self, function: Callable, *arguments: PyTree) -> PyTree:
-        from mfjax.solve.on_chip.kernel import on_chip  # Pallas is slow to import
-
         if is_within_kernel():
             return function(*arguments)
         return on_chip(self.size, function, *arguments)

@@ -7,8 +7,9 @@ from functools import cached_property, lru_cache
 import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
+lazy from scipy.sparse import coo_array, csgraph
 
-from mfjax.arrays import Tree, scatter_sum
+from mfjax.arrays import scatter_sum
 from mfjax.structure.base import Structure
 from mfjax.tuning import LANES, MAX_GATHERED, SCATTER_COST
 
@@ -43,8 +44,6 @@ class Hypergraph(Structure):
         edges = self._paths()
         if len(edges) >= self.size:
             return False
-        from scipy.sparse import coo_array, csgraph
-
         adjacency = coo_array((np.ones(len(edges)), tuple(edges.T)), shape=(self.size,) * 2)
         return csgraph.connected_components(adjacency, directed=False)[0] == self.size - len(edges)
 
@@ -54,8 +53,6 @@ class Hypergraph(Structure):
 
         Each forest prefers the edges used least so far, which keeps the shares even.
         """
-        from scipy.sparse import coo_array, csgraph
-
         size, edges, rng = self.size, self._paths(), np.random.default_rng(0)
         keys = edges.min(axis=1).astype(np.int64) * size + edges.max(axis=1)
         keys, inverse, copies = np.unique(keys, return_inverse=True, return_counts=True)
@@ -123,6 +120,6 @@ def sum_by_vertex(
     return total
 
 
-def constant_on_device(arrays: Tree) -> Tree:
+def constant_on_device[Tree](arrays: Tree) -> Tree:
     with jax.ensure_compile_time_eval():  # they are cached, so they must outlive any trace
         return jax.device_put(arrays)

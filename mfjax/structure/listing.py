@@ -5,7 +5,6 @@ from typing import Self
 import numpy as np
 from jaxtyping import Int
 
-from mfjax.arrays import Tree
 from mfjax.structure.base import Structure, ragged
 
 
@@ -21,7 +20,7 @@ class Listing(Structure):
     def stacks(self) -> tuple[Int[np.ndarray, "f arity"], ...]:
         return self.indices[1:]
 
-    def part(self, item: int, tables: Tree, axes: int | None = None) -> Tree:
+    def part[Tree](self, item: int, tables: Tree, axes: int | None = None) -> Tree:
         """Cut an item out of its stack's `tables`, which have `axes` axes after their rows."""
         stack, first, count = self.entries[item].tolist()
         axes = self.stacks[stack].shape[1] if axes is None else axes

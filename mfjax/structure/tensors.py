@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Collection
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
+lazy from scipy.sparse import csr_array
 
 from mfjax.structure.wiring import Wiring
-
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
 
 
 class TensorNetwork(NamedTuple):
@@ -55,8 +53,6 @@ class TensorNetwork(NamedTuple):
 
     def adjacency(self) -> "csr_array":
         """Mark the pairs of variables that share a table, and each variable with itself."""
-        from scipy.sparse import csr_array
-
         shape, marks = (len(self.starts), len(self.counts)), np.ones(len(self.table), bool)
         incidence = csr_array((marks, (self.table, self.variable)), shape)
         return csr_array(incidence.T @ incidence)

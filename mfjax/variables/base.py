@@ -1,7 +1,7 @@
 """What methods may ask of any variables."""
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Key
@@ -45,7 +45,7 @@ class Variables(Module):
         states = int(self.state_counts.max())
         return (self.size,) if states <= 2 else (self.size, states)
 
-    def coded(self, numbers: Array | np.ndarray) -> Array:
+    def coded(self, numbers: Any) -> Array:
         low, high = self.coding
         return low + (high - low) * numbers
 

@@ -45,8 +45,7 @@ platform_name: "CUDA" device_description_str: "{NAME}" dnn_version_info {{ major
 
 
 needs_compiler = pytest.mark.skipif(
-    jax.__version_info__ < (0, 11) or not find_spec("jax_cuda13_plugin"),
-    reason="needs JAX 0.11 with its CUDA plugin: see .ci/gpu",
+    not find_spec("jax_cuda13_plugin"), reason="needs JAX's CUDA plugin: see .ci/gpu"
 )
 
 
@@ -62,7 +61,7 @@ def compiled(function, *arguments):
     (device,) = topologies.get_topology_desc(
         platform="cuda", target_config=TARGET, topology="1x1x1"
     ).devices
-    place = jax.sharding.SingleDeviceSharding(device)
+    place = jax.sharding.make_single_device_sharding(device)
     shapes = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=place), arguments
     )

@@ -56,4 +56,4 @@ def test_a_step_of_belief_propagation_is_one_launch():
 
 def test_a_step_of_adaptive_tap_factorises_once():
     program = compiled(lambda h, w: mf.infer(mf.Ising(h, w), mf.AdaptiveTAP()), *glasses(40, 48))
-    assert program.thunks.count("TriangularSolve") == 2  # in the loop, and for the entropy
+    assert program.thunks.count("TriangularSolve") == 1

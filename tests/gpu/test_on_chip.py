@@ -11,7 +11,6 @@ from mfjax.solve.solvers import Implicit
 from tests import oracles
 
 XLA = Implicit(1e-5, 5000)
-needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="needs JAX 0.11")
 
 
 class Own(mf.MeanField):
@@ -32,7 +31,6 @@ def assert_alike(ours, theirs):
         assert_allclose(getattr(ours, name), getattr(theirs, name), rtol=1e-5, atol=1e-5)
 
 
-@needs_mosaic
 @pytest.mark.parametrize(
     ("method", "size"), [(mf.TAP(), 1), (mf.Naive(), 5), (Own(), 23), (mf.TAP(), 100)], ids=str
 )
@@ -43,7 +41,6 @@ def test_one_model(method, size):
     assert_alike(result, mf.infer(model, method, solver=XLA))
 
 
-@needs_mosaic
 def test_evidence_a_shared_matrix_and_a_nan_member():
     (h, _), (_, w) = oracles.glass(23, 0.6, (2, 1)), oracles.glass(23, 0.6, (2,))
     h[1, 0, 3], evidence = np.nan, np.where(np.arange(23) % 5, np.nan, [[1], [-1]])
@@ -54,7 +51,6 @@ def test_evidence_a_shared_matrix_and_a_nan_member():
     assert_alike(*results)
 
 
-@needs_mosaic
 @pytest.mark.parametrize(("count", "size"), [(11, 9), (5, 40)])
 def test_members_that_share_threads_stop_each_at_its_own_step(count, size):
     h, w = oracles.glass(size, 0.7, (count,))
@@ -65,7 +61,6 @@ def test_members_that_share_threads_stop_each_at_its_own_step(count, size):
     assert np.ptp(ours.steps) > 10
 
 
-@needs_mosaic
 def test_gradients_under_vmap_take_the_symmetric_part():
     h, w = oracles.glass(12, 0.6, (2, 1))
     lopsided = w[0, 0] + np.triu(w[1, 0]) / 2
@@ -79,7 +74,6 @@ def test_gradients_under_vmap_take_the_symmetric_part():
         assert_allclose(ours, theirs, atol=1e-5)
 
 
-@needs_mosaic
 def test_it_rests_on_no_saddle_and_keeps_to_its_steps():
     magnet = mf.Ising(np.zeros(16), 0.15 * (1 - np.eye(16)))
     assert (abs(mf.infer(magnet, mf.Naive(), solver=mf.OnChip()).mean) > 0.9).all()
@@ -88,7 +82,6 @@ def test_it_rests_on_no_saddle_and_keeps_to_its_steps():
         assert mf.infer(model, mf.TAP(), max_steps=2, solver=mf.OnChip()).steps == 2
 
 
-@needs_mosaic
 @pytest.mark.parametrize(
     ("model", "method", "message"),
     [
@@ -105,16 +98,9 @@ def test_what_it_cannot_run_is_refused(model, method, message):
         mf.infer(model, method, solver=mf.OnChip())
 
 
-@needs_mosaic
 def test_arrays_may_be_kept_on_the_cpu_of_a_machine_with_a_gpu(monkeypatch):
     (h, _), (_, w) = oracles.glass(7, 0.6, (3, 1)), oracles.glass(7, 0.6, (2,))
     model = jax.device_put(mf.Ising(h, w), jax.devices("cpu")[0])
     expected = mf.infer(model, mf.TAP(), solver=XLA)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert_alike(mf.infer(model, mf.TAP(), solver=mf.OnChip()), expected)
-
-
-def test_an_older_jax_is_refused(monkeypatch):
-    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
-    with pytest.raises(ValueError, match="JAX 0.11 or newer"):
-        mf.OnChip()

@@ -83,6 +83,7 @@ def test_conversion_keeps_the_distribution(build):
     assert_allclose(converted.marginals, direct.marginals, atol=1e-12)
 
 
+@pytest.mark.float64
 def test_from_networkx():
     graph, table = nx.Graph(), np.log([[1, 2, 3], [4, 5, 6]])
     graph.add_node("a", log_table=np.log([1, 2]))

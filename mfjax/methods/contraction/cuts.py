@@ -9,6 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
+lazy from scipy.sparse import coo_array, csgraph
 
 from mfjax.errors import TooLargeError
 from mfjax.methods.contraction.plan import Plan, first_ordering, planned, whole_plan
@@ -104,8 +105,6 @@ def _cut(tree: Tree, most: float, excess: float) -> Tree:
 
 
 def _components(links: Int[np.ndarray, "2 axes"], used: Bool[np.ndarray, "2 axes"]) -> np.ndarray:
-    from scipy.sparse import coo_array, csgraph
-
     pairs, count = (np.nonzero(used)[1], links[used]), links.shape[1]
     graph = coo_array((np.ones(used.sum(), bool), pairs), shape=(count, count))
     return csgraph.connected_components(graph, directed=False)[1]

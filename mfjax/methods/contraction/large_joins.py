@@ -19,7 +19,6 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mfjax.arrays import (
     Scalar,
-    Tree,
     einsum,
     finite_part,
     fusion_barrier,
@@ -127,7 +126,7 @@ class LargeJoins:
         entries = jnp.stack([index(self.order[node]) for node in self.inputs])
         return jnp.asarray(self.places)[self.ends[:-1].astype(np.int32) + entries]
 
-    def _safely(
+    def _safely[Tree](
         self, wanted: Callable[[Flat, list[Operands]], Tree], logs: Flat
     ) -> tuple[Scalar, Tree]:
         def attempt(domain_of: Callable[[Scalar], Domain]) -> tuple[tuple[Scalar, Tree], Scalar]:

@@ -5,17 +5,16 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float, Int
+lazy from scipy.sparse import csr_array
+lazy from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from mfjax.structure.base import extended
 from mfjax.structure.tensors import TensorNetwork
 from mfjax.tuning import LEVEL_TERMS, ORDERING_WORK, TERM_WORK
-
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
 
 THIN_BITS = 16  # of the largest table that rounds of elimination may make
 MAX_GREEDY = 5000  # variables that are ordered one at a time
@@ -120,8 +119,6 @@ def _in_rounds(
 
 def _sweeps(core: Core, bits: Float[np.ndarray, " n"]) -> list[Ordering]:
     """Carry one table through the variables, along a band or as they are numbered."""
-    from scipy.sparse.csgraph import reverse_cuthill_mckee
-
     (variables, adjacency), count = core, len(core.variables)
 
     def sweep(order: Int[np.ndarray, " left"]) -> Ordering:

@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
+lazy from scipy.sparse import csgraph, csr_array
 
 from mfjax.methods.contraction.ordering import Ordering
 from mfjax.structure.base import extended, ragged
@@ -63,8 +64,6 @@ class Tree:
     @cached_property
     def _spans(self) -> tuple[Axes, Axes]:
         """Follow each variable from its leaves up to the join that sums over it."""
-        from scipy.sparse import csgraph, csr_array
-
         count, (*_, leaf, variable, _) = len(self.parent), self.network
         starts = np.append(np.zeros(self.leaves, np.int32), np.arange(0, count, 2, dtype=np.int32))
         graph = csr_array((np.ones(count - 1), self.children.ravel(), starts), (count, count))

@@ -7,11 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import lax, pallas
 from jax.custom_batching import custom_vmap
-from jax.experimental import pallas
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import jaxpr_as_fun
+from jax.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, PyTree
 
 from mfjax.arrays import standard_promotion

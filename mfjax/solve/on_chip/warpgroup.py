@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 # For each width, the tiles of (members, rows, columns), and which of their axes lie across warps
@@ -78,7 +78,7 @@ class Warpgroup:
 
     def store(self, ref: Any, value: Array) -> None:
         if ref.size > 1:
-            ref[...] = value
+            plgpu.store(ref, value, optimized=False)
         else:  # Mosaic takes one entry only as a scalar
             ref[0] = jnp.sum(value)
 
