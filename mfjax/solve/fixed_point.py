@@ -70,6 +70,11 @@ def distance(change: Vector, field: Vector) -> Float[Array, ""]:
     return largest(change / jnp.maximum(1, jnp.abs(field)))
 
 
+def came_back(field: Vector, origin: Vector) -> Bool[Array, ""]:
+    """Say whether a nudged search ended where it began. A start that solved it is then stable."""
+    return distance(finite_part(field) - finite_part(origin), finite_part(origin)) <= 3 * NUDGE
+
+
 def search(
     scheme: Scheme,
     problem: PyTree,
@@ -129,6 +134,5 @@ def search(
     hint = getattr(point, "hint", None)
     found = Root(point.state, _log_z(point), converged, steps, point.residual, hint)
     kept = Root(start.state, final.first_log_z, ~no, 0 * steps, final.first_residual, hint)
-    came_back = distance(finite_part(point.field) - origin, origin) <= 3 * NUDGE
-    is_kept = (final.first_residual <= stopping.tol) & recovered & came_back
+    is_kept = (final.first_residual <= stopping.tol) & recovered & came_back(point.field, origin)
     return found if is_stable else select(is_kept, kept, found)

@@ -125,7 +125,8 @@ class _Batch:
         width = _power_of_two((1.5 * CACHE_BYTES + self.shared_bytes) / self.member_bytes)
         if self.count <= width:
             return self._together(state, leave=0)
-        state = self._regrouped(state, width, leave=width // NARROWING)
+        even = math.ceil(self.count / math.ceil(self.count / width))
+        state = self._regrouped(state, even, leave=even // NARROWING)
         if width >= NARROWING:
             state = self._regrouped(state, width // NARROWING, leave=0)
         return state
@@ -153,7 +154,8 @@ class _Batch:
 
         def advance_chunk(chunk: Array, state: State) -> State:
             members = lax.dynamic_slice_in_dim(queue, chunk * width, width)
-            flat = jnp.minimum(members, self.count - 1)
+            # The padding repeats a member that is under way, since a first step may be costly.
+            flat = jnp.where(members < self.count, members, queue[0])
             position = jnp.unravel_index(flat, self.shape)
 
             def gather(leaf: Array, *has: bool) -> Array:
@@ -162,7 +164,6 @@ class _Batch:
 
             problem = jax.tree.map(gather, self.problem, *self.mapped)
             part = jax.tree.map(lambda leaf: take(leaf, flat), state)
-            # The padding of the last chunk repeats a member, and must not count as running.
             part = part._replace(running=members < self.count)
             part = _advance(self.stepper, (self.private,), leave, stride, problem, part)
             return jax.tree.map(lambda old, new: old.at[members].set(new, mode="drop"), state, part)

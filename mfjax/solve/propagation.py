@@ -29,7 +29,7 @@ from mfjax.arrays import (
     varying_alike,
 )
 from mfjax.solve.batch import matrix_of
-from mfjax.solve.fixed_point import NUDGE, StepInfo, search
+from mfjax.solve.fixed_point import NUDGE, StepInfo, came_back, search
 from mfjax.solve.implicit import Root, Stopping
 from mfjax.solve.loop import anywhere, runs_on_cpu
 from mfjax.solve.matrices import positive_inverse
@@ -195,7 +195,13 @@ def propagate(
         found = search(
             lambda p: partial(_extrapolated, network_of(p)), problem, first, strides, nudge
         )
-        return select(stuck, found._replace(steps=root.steps + STRIDE * (found.steps + 1)), root)
+        found = found._replace(steps=root.steps + STRIDE * (found.steps + 1))
+        # The test of a start that solved the equation may only have ended here.
+        origin = network.field(start)
+        residual = network.residual(origin, start, network.send(start, origin))
+        is_kept = (residual <= stopping.tol) & came_back(network.field(found.state), origin)
+        kept = found._replace(state=start, steps=0 * found.steps, residual=residual)
+        return select(stuck, select(found.converged & is_kept, kept, found), root)
 
     root = lax.cond(anywhere(stuck), extrapolate, lambda: root)
     if has_newton:

@@ -21,8 +21,12 @@ class custom_jvp:
     """Like `jax.custom_jvp`, whose first `static` arguments are not arrays."""
 
     def __init__(self, function: Callable, static: int = 0) -> None:
+        # A rule calls the function, and its answer must have the same batch axes there as here.
+        def primal(*arguments: PyTree) -> PyTree:
+            return _whole(partial(function, *arguments[:static]), *arguments[static:])
+
         update_wrapper(self, function)
-        self.static, self.function = static, jax.custom_jvp(function, tuple(range(static)))
+        self.static, self.function = static, jax.custom_jvp(primal, tuple(range(static)))
 
     def defjvp(self, rule: Callable, symbolic_zeros: bool = False) -> Callable:
         self.function.defjvp(standard_promotion()(rule), symbolic_zeros)
