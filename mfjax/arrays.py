@@ -121,21 +121,12 @@ def log_sum_exp(values: Float[Array, "rows ..."]) -> Float[Array, "..."]:
     return safe_log(sum_rows(jnp.exp(values - peak))) + peak
 
 
-def fusion_barrier_with_tangents(values: Array) -> Array:
+def fusion_barrier(values: Array) -> Array:
     """Make the CPU compute `values` in a pass of their own.
 
-    It does not vectorise arithmetic that it has fused with a gather, a join or a reshape, and
-    before JAX 0.12 only a branch keeps them apart.
+    It does not vectorise arithmetic that it has fused with a gather, a join or a reshape.
     """
-
-    def apart(values: Array) -> Array:
-        return jax.lax.cond(jax.lax.optimization_barrier(True), lambda x: x, jnp.zeros_like, values)
-
-    return jax.lax.platform_dependent(values, cpu=apart, default=lambda x: x)
-
-
-fusion_barrier = jax.custom_jvp(fusion_barrier_with_tangents)
-fusion_barrier.defjvp(lambda primals, tangents: (fusion_barrier(*primals), tangents[0]))
+    return jax.lax.optimization_barrier(values) if jax.default_backend() == "cpu" else values
 
 
 def take(values: Array, indices: ArrayLike) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from mfjax.arrays import finite_part, fusion_barrier_with_tangents, max_rows, sum_rows, take
+from mfjax.arrays import finite_part, fusion_barrier, max_rows, sum_rows, take
 from mfjax.methods.contraction.schedule import Rows, Schedule
 from mfjax.solve.choice import Chooser
 
@@ -49,7 +49,7 @@ class SmallJoins:
             weights = jnp.exp(sums - finite_part(max_rows(lax.stop_gradient(sums))))
             totals = sum_rows(weights)
             made = lax.dynamic_slice(probs, (tile[0],), (totals.size,)).reshape(totals.shape)
-            flows = fusion_barrier_with_tangents(weights * made / jnp.where(totals == 0, 1, totals))
+            flows = fusion_barrier(weights * made / jnp.where(totals == 0, 1, totals))
             for side in places:
                 probs = probs.at[side].add(
                     flows, mode="promise_in_bounds", wrap_negative_indices=False
@@ -86,4 +86,4 @@ class SmallJoins:
         )
         places = first[..., None] + across[:, None]
         sums = take(values, places[0]) + take(values, places[1])
-        return places, fusion_barrier_with_tangents(jnp.where(used[..., None], sums, -jnp.inf))
+        return places, fusion_barrier(jnp.where(used[..., None], sums, -jnp.inf))
