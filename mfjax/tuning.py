@@ -1,4 +1,4 @@
-"""Constants that were fitted to one machine: an x86-64 CPU with two cores, under JAX 0.10.
+"""Constants that were fitted to one machine: an x86-64 CPU with two cores, under JAX 0.10 and 0.12.
 
 Each group names the job of `python -m benchmarks` to set it by, and the rows of the matrix.
 """
@@ -17,7 +17,8 @@ SLOW_TRANSPOSE = 128  # spins, from which a transposition costs as much as sever
 MAX_HOST_CHECK = 2**16  # couplings, up to which NumPy beats a dispatch and its compilation
 
 # tap and straggler.
-CACHE_BYTES = 2**18  # of one chunk's inputs, so that all that a step touches stays in L2
+FEW_MEMBERS, FEW_BYTES = 4, 3 * 2**12  # of a chunk whose members share little
+CACHE_BYTES = 3 * 2**17  # of a chunk's own inputs, so that all that a step touches stays in L2
 NARROWING = 8  # a chunk stops when all but one in this many of its members have
 THREAD_BYTES = 2**21  # of workspace, from which a share of a batch is worth a thread
 

@@ -19,7 +19,7 @@ from jaxtyping import Array, Bool, PyTree
 
 from mfjax.arrays import byte_count, select, standard_promotion, take, varying_alike
 from mfjax.solve import memory
-from mfjax.tuning import CACHE_BYTES, NARROWING
+from mfjax.tuning import CACHE_BYTES, FEW_BYTES, FEW_MEMBERS, NARROWING
 
 REGROUP_SHARE = 1 / 128  # of its memory, the most that an accelerator copies to regroup stragglers
 LAUNCH_BYTES = 2**24  # below this, a step on an accelerator takes as long as its launches
@@ -117,18 +117,17 @@ class _Batch:
         for leaf, *has in zip(*map(jax.tree.leaves, (problem, *mapped))):
             if any(has):
                 self.member_bytes += math.prod(leaf.shape[sum(has) :]) * leaf.dtype.itemsize
-            else:
+            elif jnp.issubdtype(leaf.dtype, jnp.floating):
                 self.shared_bytes += byte_count(leaf)
 
     def in_chunks[State: Carry](self, state: State) -> State:
-        # Wide enough to spread the cost of reading what the members share.
-        width = _power_of_two((1.5 * CACHE_BYTES + self.shared_bytes) / self.member_bytes)
-        if self.count <= width:
+        width = _power_of_two(self._best_width)
+        if self.count <= width or self.count * self.member_bytes <= 4 * FEW_BYTES:
             return self._together(state, leave=0)
         even = math.ceil(self.count / math.ceil(self.count / width))
         state = self._regrouped(state, even, leave=even // NARROWING)
-        if width >= NARROWING:
-            state = self._regrouped(state, width // NARROWING, leave=0)
+        if even >= NARROWING:
+            state = self._regrouped(state, even // NARROWING, leave=0)
         return state
 
     def whole[State: Carry](self, state: State, stride: int = STRIDE) -> State:
@@ -141,6 +140,16 @@ class _Batch:
         for width, leave in zip(widths[1:], leaves[1:]):
             state = self._regrouped(state, width, leave, stride)
         return state
+
+    @property
+    def _best_width(self) -> float:
+        """XLA compiles a loop over a few small members as one function, which no wide chunk beats.
+
+        But a matrix that the members share makes one large product of their small ones.
+        """
+        if 2 * self.shared_bytes > self.member_bytes:
+            return (CACHE_BYTES + self.shared_bytes) / self.member_bytes
+        return min(FEW_MEMBERS, FEW_BYTES / self.member_bytes)
 
     def _together[State: Carry](self, state: State, leave: int, stride: int = 1) -> State:
         return _advance(self.stepper, self.mapped, leave, stride, self.problem, state)
