@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from itertools import compress
 from typing import Protocol, Self
 
 import jax
@@ -121,14 +122,19 @@ class _Batch:
                 self.shared_bytes += byte_count(leaf)
 
     def in_chunks[State: Carry](self, state: State) -> State:
-        width = _power_of_two(self._best_width)
+        # A matrix that the members share makes one large product of their small ones.
+        shares = 2 * self.shared_bytes > self.member_bytes
+        few = min(FEW_MEMBERS, FEW_BYTES / self.member_bytes)
+        width = _power_of_two(
+            (CACHE_BYTES + self.shared_bytes) / self.member_bytes if shares else few
+        )
         if self.count <= width or self.count * self.member_bytes <= 4 * FEW_BYTES:
             return self._together(state, leave=0)
         even = math.ceil(self.count / math.ceil(self.count / width))
+        if even < NARROWING:
+            return self._in_turn(state, even)
         state = self._regrouped(state, even, leave=even // NARROWING)
-        if even >= NARROWING:
-            state = self._regrouped(state, even // NARROWING, leave=0)
-        return state
+        return self._regrouped(state, even // NARROWING, leave=0)
 
     def whole[State: Carry](self, state: State, stride: int = STRIDE) -> State:
         widths = [self.count]
@@ -141,18 +147,31 @@ class _Batch:
             state = self._regrouped(state, width, leave, stride)
         return state
 
-    @property
-    def _best_width(self) -> float:
-        """XLA compiles a loop over a few small members as one function, which no wide chunk beats.
-
-        But a matrix that the members share makes one large product of their small ones.
-        """
-        if 2 * self.shared_bytes > self.member_bytes:
-            return (CACHE_BYTES + self.shared_bytes) / self.member_bytes
-        return min(FEW_MEMBERS, FEW_BYTES / self.member_bytes)
-
     def _together[State: Carry](self, state: State, leave: int, stride: int = 1) -> State:
         return _advance(self.stepper, self.mapped, leave, stride, self.problem, state)
+
+    def _in_turn[State: Carry](self, state: State, width: int) -> State:
+        """XLA compiles a loop over a few small members as one function, unless it gathers."""
+
+        def advance_chunk(chunk: Array, state: State) -> State:
+            first = jnp.minimum(chunk * width, self.count - width)
+            cut = partial(lax.dynamic_slice_in_dim, start_index=first, slice_size=width)
+
+            def own(leaf: Array, *has: bool) -> Array:
+                if not any(has):
+                    return leaf
+                rows = lax.collapse(leaf, 0, sum(has))
+                if all(has):
+                    return cut(rows)
+                return jnp.stack([rows[self._row(first + i, has)] for i in range(width)])
+
+            problem = jax.tree.map(own, self.problem, *self.mapped)
+            part = _advance(self.stepper, (self.private,), 0, 1, problem, jax.tree.map(cut, state))
+            return jax.tree.map(
+                lambda *both: lax.dynamic_update_slice_in_dim(*both, first, 0), state, part
+            )
+
+        return self._for_chunks(jnp.int32(math.ceil(self.count / width)), advance_chunk, state)
 
     def _regrouped[State: Carry](
         self, state: State, width: int, leave: int, stride: int = 1
@@ -165,11 +184,11 @@ class _Batch:
             members = lax.dynamic_slice_in_dim(queue, chunk * width, width)
             # The padding repeats a member that is under way, since a first step may be costly.
             flat = jnp.where(members < self.count, members, queue[0])
-            position = jnp.unravel_index(flat, self.shape)
 
             def gather(leaf: Array, *has: bool) -> Array:
-                index = tuple(along for along, present in zip(position, has) if present)
-                return take(leaf, index) if index else leaf  # type: ignore[arg-type]
+                if not any(has):
+                    return leaf
+                return take(lax.collapse(leaf, 0, sum(has)), self._row(flat, has))
 
             problem = jax.tree.map(gather, self.problem, *self.mapped)
             part = jax.tree.map(lambda leaf: take(leaf, flat), state)
@@ -177,11 +196,20 @@ class _Batch:
             part = _advance(self.stepper, (self.private,), leave, stride, problem, part)
             return jax.tree.map(lambda old, new: old.at[members].set(new, mode="drop"), state, part)
 
-        axes = len(self.shape)
-        state = jax.tree.map(lambda leaf: leaf.reshape(self.count, *leaf.shape[axes:]), state)
-        chunks = (jnp.sum(running) + width - 1) // width
-        state = lax.fori_loop(jnp.zeros_like(chunks), chunks, advance_chunk, state)
+        return self._for_chunks((jnp.sum(running) + width - 1) // width, advance_chunk, state)
+
+    def _for_chunks[State: Carry](self, chunks: Array, advance: Callable, state: State) -> State:
+        """Loop over the state with its batch axes merged."""
+        state = jax.tree.map(lambda leaf: lax.collapse(leaf, 0, len(self.shape)), state)
+        state = lax.fori_loop(jnp.zeros_like(chunks), chunks, advance, state)
         return jax.tree.map(lambda leaf: leaf.reshape(self.shape + leaf.shape[1:]), state)
+
+    def _row(self, member: Array, has: tuple[bool, ...]) -> Array:
+        """Find members in a leaf that has some of the batch axes, merged."""
+        row = 0 * member
+        for along, length in compress(zip(jnp.unravel_index(member, self.shape), self.shape), has):
+            row = row * length + along
+        return row
 
 
 def _advance[State: Carry](
