@@ -31,7 +31,7 @@ PANEL, PANELLED_SIZES = 48, range(129, 513)
 # matrix, "Sampling" and "Exact".
 SWEEP_BLOCK = 16  # dense spins whose fields come from one matrix product
 SWEEP_TILE_COST = 200  # of a tile of a sparse sweep, in ends
-MAX_FUSED_ENDS = 8  # of a variable in a tile, past which a product is quicker
+MAX_FUSED_ENDS = 8  # of a variable in a tile, past which they are gathered apart
 BLOCK_ENTRIES = 2**18  # that are enumerated at once
 
 # These also choose the default method. Work is counted in enumerated states, of about 2 ns.

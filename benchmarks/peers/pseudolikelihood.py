@@ -11,7 +11,7 @@ def by_regressions(spins, penalty):
     h, w = np.zeros(n), np.zeros((n, n))
     for spin in range(n):
         others = np.arange(n) != spin
-        regression = LogisticRegression(C=8 / penalty / len(spins), max_iter=1000)
+        regression = LogisticRegression(alpha=penalty * len(spins) / 8, max_iter=1000)
         regression.fit(spins[:, others], spins[:, spin])
         h[spin], w[spin, others] = regression.intercept_[0] / 2, regression.coef_[0] / 2
     return h, (w + w.T) / 2
@@ -36,7 +36,7 @@ def by_numpy(spins, penalty):
         bias, w = unpack(point)
         fields = centred @ w + bias
         slopes = np.tanh(fields)
-        value = shares @ (np.abs(fields) - rows * fields - np.log1p(np.abs(slopes))).sum(axis=1)
+        value = shares @ (np.abs(fields) - rows * fields - np.log(1 + np.abs(slopes))).sum(axis=1)
         errors = (slopes - rows) * shares[:, None]
         pairs = centred.T @ errors
         gradient = np.append(errors.sum(axis=0), (pairs + pairs.T)[upper] + penalty * point[n:])

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable
 from functools import reduce
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from mfjax.arrays import Scalar, Vector, einsum, fusion_barrier, matmul, scatter_sum, take
+from mfjax.arrays import Scalar, Vector, fusion_barrier, matmul, scatter_sum, take
 from mfjax.interactions import sweeps
 from mfjax.interactions.base import Scopes, Scores
 from mfjax.interactions.marginals import Joints
@@ -129,9 +129,11 @@ class Sparse(Pairs):
         pool = jax.random.exponential(step.key, (shape[0] + POOL_ROWS, chains), own.dtype) / 2
 
         def coupled(tile: tuple[Array, Array], spins: Array) -> Array:
-            if len(tile[0]) <= MAX_FUSED_ENDS:  # a few rows are added as they are read
-                return reduce(jnp.add, (w[:, None] * take(spins, ends) for w, ends in zip(*tile)))
-            return einsum("dv,dvc->vc", tile[0], lax.optimization_barrier(take(spins, tile[1])))
+            # A few rows are added as they are read, and many are first read together.
+            rows: Any = (take(spins, ends) for ends in tile[1])
+            if len(tile[0]) > MAX_FUSED_ENDS:
+                rows = fusion_barrier(take(spins, tile[1]))
+            return reduce(jnp.add, (w[:, None] * row for w, row in zip(tile[0], rows)))
 
         def noise(key: Array) -> Callable[[Array], Array]:
             rows = pool if step.is_search else 2 * uniform(key, shape, own.dtype) - 1

@@ -167,9 +167,8 @@ class _Batch:
 
             problem = jax.tree.map(own, self.problem, *self.mapped)
             part = _advance(self.stepper, (self.private,), 0, 1, problem, jax.tree.map(cut, state))
-            return jax.tree.map(
-                lambda *both: lax.dynamic_update_slice_in_dim(*both, first, 0), state, part
-            )
+            paste = partial(lax.dynamic_update_slice_in_dim, start_index=first, axis=0)
+            return jax.tree.map(paste, state, part)
 
         return self._for_chunks(jnp.int32(math.ceil(self.count / width)), advance_chunk, state)
 
