@@ -1,4 +1,4 @@
-"""Constants that were fitted to one machine: an x86-64 CPU with two cores, under JAX 0.10 and 0.12.
+"""Constants that were fitted to one machine: an x86-64 CPU with two cores, under JAX 0.10 or 0.12.
 
 Each group names the job of `python -m benchmarks` to set it by, and the rows of the matrix.
 """
