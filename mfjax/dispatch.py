@@ -103,7 +103,7 @@ def prepare(
         method = default_method(model.outline, budget, solves)
     problem = Problem(model, evidence, getattr(model.structure, "device_arrays", dict)())
     request = Request(problem, _as_start(model, method, init))
-    return method, chosen_solver(problem, method, tol, max_steps, solver), request
+    return method, chosen_solver(model, method, tol, max_steps, solver), request
 
 
 def run(query: Query, request: Request) -> PyTree:

@@ -10,7 +10,6 @@ from mfjax.interactions.dense import Dense
 from mfjax.methods.base import Method
 from mfjax.methods.mean_field import MeanField
 from mfjax.models.base import Model
-from mfjax.models.problem import Problem
 from mfjax.solve.implicit import default_tol
 from mfjax.solve.solvers import Implicit, OnChip, Solver, Unrolled
 
@@ -22,13 +21,12 @@ def usual_solver(model: Model, method: Method) -> Implicit:
 
 
 def chosen_solver(
-    problem: Problem,
+    model: Model,
     method: Method,
     tol: float | None,
     max_steps: int | None,
     solver: Solver | None,
 ) -> Solver:
-    model = problem.model
     if tol is not None and (is_traced(tol) or not tol >= 0):
         raise ValueError(f"tol must be a plain number from 0 up, such as 1e-5, not {tol}.")
     if solver is not None and not isinstance(solver, Solver):

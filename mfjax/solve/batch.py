@@ -1,10 +1,10 @@
 """Map a function of one member over broadcast batch axes, in bounded memory and with few axes.
 
-On the CPU, XLA hands reductions and products to YNNPACK, which kills the process on a sum of
-products over an array of 7 or 8 axes (jaxlib 0.10.2 and 0.11.0, github.com/jax-ml/jax/issues/39257)
-and on a matrix product with 8 (seen from 0.10.1 to 0.11.2). So no axes pile up here. Tables are
-flat, whatever their width; every map goes through `map_in_pieces`; and of maps within maps only
-the outermost is vectorised, or two if the inner one is over the directions of a derivative.
+On the CPU, XLA hands reductions and products to YNNPACK, which has killed the process on arrays
+of 7 or 8 axes (up to jaxlib 0.11.2 at least, github.com/jax-ml/jax/issues/39257). So no axes pile
+up here. Tables are flat, whatever their width; every map goes through `map_in_pieces`; and of maps
+within maps only the outermost is vectorised, or two if the inner one is over the directions of a
+derivative.
 """
 
 import itertools
