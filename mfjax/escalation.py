@@ -36,7 +36,7 @@ def escalated(query: Query, request: Request) -> Result:
     whole, ranks = _numbered(first), query.ranks(request)
     own_ranks = jax.tree.map(lambda leaf: leaf.ndim - errors.ndim, whole)
     best = {place: member_at(whole, own_ranks, place) for place in waiting}
-    last: dict[int, Result] = {}
+    by_stage = {0: first}  # of a lone model: the members of a batch run on threads at once
 
     def attempt(number: int, place: Place) -> None:
         member = member_at(request, ranks, place)
@@ -44,15 +44,17 @@ def escalated(query: Query, request: Request) -> Result:
         stage = default.stages[number].specialised(problem.model.outline, problem.evidence)
         if is_compatible(problem.model.outline, stage):
             start = Start(jax.lax.stop_gradient(best[place].marginals))
-            last[number] = run(query.replace(method=stage), member._replace(init=start))
-            best[place] = _better(best[place], last[number], number)
+            found = run(query.replace(method=stage), member._replace(init=start))
+            best[place] = _better(best[place], found, number)
+            if not errors.ndim:
+                by_stage[number] = found
 
     for number, stage in list(enumerate(default.stages))[1:]:
         _for_each(partial(attempt, number), waiting, stage, request)
         waiting = [place for place in waiting if best[place].error > GOOD]
     if not errors.ndim:
         number = int(best[()].stage)
-        return last.get(number, first).replace(method=default.stages[number].method)
+        return by_stage[number].replace(method=default.stages[number].method)
     return _with_members(whole, best).replace(method=default)
 
 

@@ -1,5 +1,8 @@
 """The default past the reach of `Exact`. Most models have 48 dense spins, and so share programs."""
 
+import time
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.linalg import block_diag
 
 import mfjax as mf
+from mfjax import dispatch
 from tests import oracles
 
 
@@ -53,6 +57,20 @@ def test_a_batch_changes_no_answer(alone):
     assert [batch.method.stages[s].method for s in batch.stage[:4]] == [r.method for r in alone]
     assert_allclose(batch.mean[:4], [result.mean for result in alone], atol=1e-4)
     assert np.isnan(batch.mean[4]).all() and batch.stage[4] == 0
+
+
+def test_members_on_threads_keep_their_own_answers(alone, monkeypatch):
+    def run(query, request):
+        result = dispatch.run(query, request)
+        if query.is_random:  # freeing arrays lets other threads in, and this gives them time
+            weakref.finalize(result, time.sleep, 2).atexit = False
+        return result
+
+    monkeypatch.setattr("mfjax.escalation.run", run)
+    monkeypatch.setattr("mfjax.escalation.thread_count", lambda _: 3)
+    with pytest.warns(mf.ConvergenceWarning):
+        batch = mf.infer(mf.Ising(H, W))
+    assert_allclose(batch.mean[:4], [result.mean for result in alone], atol=1e-4)
 
 
 def test_nor_do_jit_and_vmap_and_a_gradient_follows_the_method(alone):
