@@ -151,7 +151,7 @@ class _Batch:
         return _advance(self.stepper, self.mapped, leave, stride, self.problem, state)
 
     def _in_turn[State: Carry](self, state: State, width: int) -> State:
-        """XLA compiles a loop over a few small members as one function, unless it gathers."""
+        """XLA compiles the steps of a few small members as one function, and slices are cheap."""
 
         def advance_chunk(chunk: Array, state: State) -> State:
             first = jnp.minimum(chunk * width, self.count - width)
