@@ -28,6 +28,7 @@ lazy from mfjax.methods.mixtures.phases import Phases
 lazy from mfjax.methods.mixtures.restarted import Restarted
 lazy from mfjax.methods.plefka.method import TAP, Naive, Plefka
 lazy from mfjax.models.base import Model
+lazy from mfjax.models.dense_crf import DenseCRF
 lazy from mfjax.models.factor_graph import FactorGraph
 lazy from mfjax.models.higher_order_ising import HigherOrderIsing
 lazy from mfjax.models.ising import Ising
@@ -36,10 +37,12 @@ lazy from mfjax.models.matchings import Matchings
 lazy from mfjax.models.potts import Potts
 lazy from mfjax.models.rbm import RBM
 lazy from mfjax.models.sparse_ising import SparseIsing
+lazy from mfjax.models.sparse_potts import SparsePotts
 lazy from mfjax.reliability import estimate_error
 lazy from mfjax.response import covariance, cumulant
 lazy from mfjax.sampling import sample
 lazy from mfjax.solve.solvers import OnChip, Unrolled
+lazy from mfjax.structure.lattices import grid_edges
 lazy from mfjax.variables.categorical import Categorical
 lazy from mfjax.variables.spins import Spins
 
@@ -51,6 +54,7 @@ __all__ = [
     "Categorical",
     "Clamped",
     "ConvergenceWarning",
+    "DenseCRF",
     "EdgeDeletion",
     "Exact",
     "FactorGraph",
@@ -73,6 +77,7 @@ __all__ = [
     "Restarted",
     "Result",
     "SparseIsing",
+    "SparsePotts",
     "Spins",
     "Sum",
     "System",
@@ -89,6 +94,7 @@ __all__ = [
     "fixed_point_map",
     "free_energy",
     "geometry",
+    "grid_edges",
     "infer",
     "invert",
     "load",

@@ -101,7 +101,7 @@ def prepare(
         method = Naive() if is_compatible(model.outline, Naive()) else Bethe()
     elif method is None:
         method = default_method(model.outline, budget, solves)
-    problem = Problem(model, evidence, getattr(model.structure, "device_arrays", dict)())
+    problem = Problem(model, evidence, model.plans())
     request = Request(problem, _as_start(model, method, init))
     return method, chosen_solver(model, method, tol, max_steps, solver), request
 

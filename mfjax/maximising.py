@@ -53,7 +53,7 @@ def mode(model: Model, method: Method | None = None, evidence: ArrayLike | None 
     check_types(model, method)
     outline, evidence = model.outline, as_evidence(model, evidence)
     exact = Exact().replace(maximise=True)
-    has_moves = outline.couplings.HAS_MEAN_FIELD
+    is_default, has_moves = method is None, outline.couplings.HAS_MEAN_FIELD
     if method == Exact() or method is None and not has_moves:
         method = exact
     elif method is None:
@@ -61,7 +61,11 @@ def mode(model: Model, method: Method | None = None, evidence: ArrayLike | None 
     elif not has_moves:
         raise ValueError(f"{method} finds no mode of {outline.name}. Name no method: it is exact.")
     method, solver, request = prepare(model, method, evidence)
-    query = _Exactly(method, solver) if isinstance(method, Exact) else _Search(method, solver)
+    query = (
+        _Exactly(method, solver)
+        if isinstance(method, Exact)
+        else _Search(method, solver, is_default)
+    )
     best = run(query, request)
     if (failed := known_failures(best.log_weight > -jnp.inf)) is not None:
         proven = known_failures(best.bound != -jnp.inf)
@@ -99,18 +103,23 @@ class _Exactly(_Maximising):
 
 
 class _Search(_Maximising):
-    is_hopeful: bool = False  # that the zeros need no search of their own
+    is_default: bool
+    is_hopeful: bool = (
+        False  # that zeros need no search of their own, and a relaxation no annealing
+    )
 
     def hopeful(self, model: Model) -> Self | None:
-        return self.replace(is_hopeful=True) if model.outline.couplings.may_forbid else None
+        couplings = model.outline.couplings
+        may_hope = couplings.may_forbid or self.is_default and couplings.has_relaxation
+        return self.replace(is_hopeful=True) if may_hope else None
 
     def find(self, problem: Problem) -> Mode:
-        best, bound = search(problem, self.method, self.solver, self.is_hopeful)
+        best, bound = search(problem, self.method, self.solver, self.is_hopeful, self.is_default)
         return Mode(problem.model.variables.values_of(best.state), best.log_weight, bound)
 
     def workspace(self, request: Request) -> int:
         model = request.problem.model
         return (
-            search_entries(model.outline, self.method) * model.dtype.itemsize
+            search_entries(model.outline, self.method, self.is_hopeful) * model.dtype.itemsize
             + 2 * model.member_bytes
         )

@@ -49,6 +49,11 @@ class Reduction(NamedTuple):
     extended: Callable[[Vector], Vector]  # and back to one
 
 
+class Relaxed(NamedTuple):
+    values: Float[Array, " n"]  # a good state
+    bound: Scalar  # on the log-weight of any
+
+
 class Scores(NamedTuple):
     energies: Float[Array, " chains"]
     zeros_met: Float[Array, " chains"] | int
@@ -131,6 +136,15 @@ class Interaction(Module):
         return [(len(s), counts[s[0]].tolist()) for s in self.graph.indices if len(s)]
 
     # Tables, which every other fallback can use.
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether couplings can be read one by one. If not, there is only `energy`."""
+        return True
+
+    def require_listed(self) -> None:
+        if not self.is_listed:
+            raise UnsupportedError("each coupling on its own, and this large a model has only sums")
 
     def log_tables(self) -> list[Float[Array, "f ..."]]:
         """Return, for each group of `scopes`, tables that add up to the log-weight."""
@@ -242,6 +256,16 @@ class Interaction(Module):
             return jax.vmap(lambda second: self.energy(jnp.append(first, second)))(right)
 
         return jax.lax.map(with_each, left)
+
+    # The mode.
+
+    @property
+    def has_relaxation(self) -> bool:
+        return False
+
+    def relaxed(self, system: "System") -> Relaxed:
+        """Solve the linear relaxation, more quickly than messages in parallel would."""
+        raise NotImplementedError
 
     # Clamping.
 

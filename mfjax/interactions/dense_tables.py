@@ -3,10 +3,8 @@
 from functools import partial
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float
 
 from mfjax.arrays import Scalar, Vector, einsum, fusion_barrier, inner, matmul
@@ -14,7 +12,6 @@ from mfjax.interactions import sweeps
 from mfjax.interactions.base import Linear
 from mfjax.interactions.dense import AllPairs, Dense
 from mfjax.interactions.system import System
-from mfjax.solve.noise import uniform
 from mfjax.structure.layout import row_layout
 from mfjax.structure.tables import strength
 from mfjax.variables.base import States
@@ -67,23 +64,11 @@ class DenseTables(AllPairs):
         return sweeps.product_work(self.variables, self.matrix.size)
 
     def sweep(self, system: System, states: States, step: sweeps.Step) -> States:
-        own, beta, held = system.variables.log_table(system.h), step.beta, step.held
-        (n, q), chains = own.shape, len(states)
+        def field(rows: Array, chosen: Float[Array, "n q chains"]) -> Float[Array, "q chains"]:
+            return step.beta * einsum("as,sc->ac", rows, chosen.reshape(-1, len(states)))
 
-        def update(chosen: Float[Array, "n q chains"], inputs: tuple) -> tuple[Array, None]:
-            variable, rows, field, mark = inputs
-            field = field[:, None] + beta * einsum("as,sc->ac", rows, chosen.reshape(-1, chains))
-            drawn = jax.nn.one_hot(sweeps.drawn_state(field, mark), q, axis=0, dtype=chosen.dtype)
-            drawn = drawn if held is None else jnp.where(held[:, variable], chosen[variable], drawn)
-            return chosen.at[variable].set(drawn), None
-
-        def sweep(key: Array, chosen: Float[Array, "n q chains"]) -> Array:
-            marks = uniform(key, (n, chains), states.dtype)
-            return lax.scan(
-                update, chosen, (jnp.arange(n), self.matrix.reshape(n, q, -1), own, marks)
-            )[0]
-
-        return step.repeat(sweep, states.T.reshape(n, q, -1)).reshape(-1, chains).T
+        rows = self.matrix.reshape(self.variables.size, -1, len(self.matrix))
+        return sweeps.one_at_a_time(system, rows, field, states, step)
 
 
 def as_matrix[Tables: (Array, np.ndarray)](pairs: Tables) -> Tables:

@@ -1,9 +1,11 @@
 """The marginals of factors, which are worked out when they are read if they would be large."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
+import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from mfjax.arrays import einsum, finite_part, standard_promotion
@@ -40,6 +42,32 @@ class FactorTables(Module, Sequence):
 
     def __repr__(self) -> str:
         return f"FactorTables({len(self):,} factors)"
+
+
+class LazyTables(Module):
+    """A table for each edge, which is worked out when it is indexed or converted to an array."""
+
+    tables: Float[Array, "*batch e k k"] | Deferred
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return jax.eval_shape(LazyTables.__jax_array__, self).shape
+
+    @standard_promotion()
+    def __jax_array__(self) -> Float[Array, "*batch e k k"]:
+        return _stack(self.tables)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.__jax_array__(), dtype)
+
+    def __getitem__(self, index: Any) -> Array:
+        return self.__jax_array__()[index]
+
+    def __iter__(self) -> Iterator[Array]:
+        return iter(self.__jax_array__())
+
+    def __repr__(self) -> str:
+        return f"LazyTables({self.shape})"
 
 
 class _Mixture(Deferred):

@@ -9,15 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from mfjax.arrays import Scalar, Vector, einsum, inner
 from mfjax.interactions.base import EdgeProbs, Interaction, Linear
 from mfjax.interactions.messages import MessageRule
 from mfjax.interactions.pair_messages import PairRule
 from mfjax.interactions.system import System
+from mfjax.solve.rules import along
 
-Multiply = Callable[[Array, Vector], Vector]
+Multiply = Callable[[PyTree[Array], Vector], Vector]
 
 
 class Pairs(Interaction):
@@ -118,7 +119,7 @@ class Pairs(Interaction):
 
 
 @jax.custom_jvp
-def quadratic(multiply: Multiply, entries: Array, vector: Vector) -> Scalar:
+def quadratic(multiply: Multiply, entries: PyTree[Array], vector: Vector) -> Scalar:
     return inner(vector, multiply(entries, vector))
 
 
@@ -130,6 +131,6 @@ def _quadratic_jvp(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
     change = jnp.zeros_like(vector, shape=())
     if not isinstance(d_vector, SymbolicZero):
         change += 2 * inner(product, d_vector)
-    if not isinstance(d_entries, SymbolicZero):
-        change += inner(vector, multiply(d_entries, vector))
+    if not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(d_entries)):
+        change += inner(vector, along(lambda e: multiply(e, vector), (entries,), d_entries))
     return inner(vector, product), change

@@ -63,13 +63,13 @@ class SharedTable(Tabular):
         def means(first: Side, *others: Side) -> Float[Array, " f"]:
             return average(einsum("ar,af->rf", table.reshape(len(first), -1), first), others)[0]
 
-        return _in_blocks(means, sides, table.size // len(sides[0]) * (len(sides) > 2)).sum()
+        return in_blocks(means, sides, table.size // len(sides[0]) * (len(sides) > 2)).sum()
 
     def residual_variance(self, mean: Vector) -> Scalar:
         if self._overlap:
             return super().residual_variance(mean)
         table, sides = flattened(finite_part(self.stack)), self.sides(mean)
-        return _in_blocks(lambda *sides: left_variance(table, sides), sides, len(table)).sum()
+        return in_blocks(lambda *sides: left_variance(table, sides), sides, len(table)).sum()
 
     def log_tables(self) -> list[Float[Array, "1 ..."]]:
         return self.tables
@@ -117,7 +117,7 @@ class SharedRule(StateRule):
             return jnp.concatenate(list(map(to, range(len(sides)))))
 
         inputs = [self.factor_probs, *self._sides(messages, field)]
-        return self.normalised(_in_blocks(block, inputs, len(self.table)).ravel())
+        return self.normalised(in_blocks(block, inputs, len(self.table)).ravel())
 
     def log_z(self, messages: Vector, field: Vector) -> Scalar:
         def block(probs: Array | None, *sides: Side) -> Float[Array, " f"]:
@@ -125,13 +125,13 @@ class SharedRule(StateRule):
             return sums if probs is None else probs * sums
 
         inputs = [self.factor_probs, *self._sides(messages, self.variables.log_marginals(field))]
-        return _in_blocks(block, inputs, len(self.table)).sum()
+        return in_blocks(block, inputs, len(self.table)).sum()
 
     def peaks(self, messages: Vector, field: Vector) -> Scalar:
         def block(*sides: Side) -> Float[Array, " f"]:
             return max_rows(self.table + outer(jnp.add, sides))
 
-        return _in_blocks(block, self._sides(messages, field), len(self.table)).sum()
+        return in_blocks(block, self._sides(messages, field), len(self.table)).sum()
 
     def joints(self, messages: Vector, field: Vector) -> Joints:
         cavities = [side.T for side in self._sides(messages, field)]
@@ -152,7 +152,7 @@ class _Joints(Deferred):
         return joint_marginals(log_root(self.table, probs), self.cavities)
 
 
-def _in_blocks(function: Callable[..., Array], inputs: list, entries: int) -> Array:
+def in_blocks(function: Callable[..., Array], inputs: list, entries: int) -> Array:
     """Apply a function that needs `entries` for each factor, along last axes, a block at a time."""
     count = inputs[-1].shape[-1]
     blocks = min(count, math.ceil(count * entries / BLOCK_ENTRIES))

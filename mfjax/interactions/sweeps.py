@@ -154,6 +154,31 @@ def in_turn(system: "System", couplings: Factored, states: States, step: Step) -
     return step.repeat(sweep, (spins, None if right is None else _product(right, spins)))[0][:n].T
 
 
+def one_at_a_time(
+    system: "System",
+    rows: Array,
+    field: Callable[[Array, Array], Array],
+    states: States,
+    step: Step,
+) -> States:
+    """Draw variables of Q states in turn. `field` takes one's row of couplings, and the states."""
+    own, held = system.variables.log_table(system.h), step.held
+    (n, q), chains = own.shape, len(states)
+
+    def update(chosen: Float[Array, "n q chains"], inputs: tuple) -> tuple[Array, None]:
+        variable, row, h, mark = inputs
+        state = drawn_state(h[:, None] + field(row, chosen), mark)
+        drawn = jax.nn.one_hot(state, q, axis=0, dtype=chosen.dtype)
+        drawn = drawn if held is None else jnp.where(held[:, variable], chosen[variable], drawn)
+        return chosen.at[variable].set(drawn), None
+
+    def sweep(key: Array, chosen: Float[Array, "n q chains"]) -> Array:
+        marks = uniform(key, (n, chains), states.dtype)
+        return lax.scan(update, chosen, (jnp.arange(n), rows, own, marks))[0]
+
+    return step.repeat(sweep, states.T.reshape(n, q, -1)).reshape(-1, chains).T
+
+
 def product_work(variables: Variables, terms: int) -> float:
     """Estimate the work of a sweep that takes its fields from matrix products."""
     return 2 * UPDATE_WORK * len(variables.owner) + PRODUCT_WORK * terms

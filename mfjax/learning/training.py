@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, PyTree, UInt32
 from numpy.typing import ArrayLike
 
 from mfjax.arrays import finite_part, in_current_precision, is_traced, select, standard_promotion
-from mfjax.dispatch import map_batch, prepare
+from mfjax.dispatch import map_batch
 from mfjax.failures import warn
 from mfjax.learning.data import as_weights
 from mfjax.learning.likelihood import as_data, has_gaps
@@ -79,7 +79,7 @@ class _Rows(NamedTuple):
 
 class _Plan(Module):
     objective: Objective
-    indices: PyTree[Array]  # see `Problem`
+    plans: PyTree[Array]  # see `Problem`
     optimizer: optax.GradientTransformation
     batch_size: int | None  # None for all the rows
     examples: int  # rows that the chains start from
@@ -132,7 +132,6 @@ def train(
     check_types(model, method, has_default=False)
     check_compatible(model.outline, method)
     model = in_current_precision(model)
-    indices = prepare(model, method)[2].problem.indices
     data = as_data(model, data)
     if is_traced((model, data)):
         raise TypeError("train runs from Python. Inside jit or grad, use log_likelihood.")
@@ -152,7 +151,7 @@ def train(
     total = int(row_counts(weights).sum())
     plan = _Plan(
         goal,
-        indices,
+        model.plans(),
         optimizer or default,
         batch_size if batch_size and batch_size < total else None,
         min(batch_size or total, total, MAX_EXAMPLES),
@@ -247,7 +246,7 @@ def _over_members(
     """Call `function(key, problem, rows, memory)` on each member, with a key of its own."""
     shape = batch_shape((model, rows), (model.ranks, 2))
     numbers = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
-    problem = Problem(model, None, plan.indices, numbers)
+    problem = Problem(model, None, plan.plans, numbers)
     ranks = problem.ranks, 2, jax.tree.map(lambda leaf: leaf.ndim - len(shape), memory)
     workspace = plan.objective.workspace(model)
     return map_batch(

@@ -89,6 +89,9 @@ class Bethe(Method):
         """Return the weight of each factor's entropy, or None if they are all 1."""
         return None
 
+    def check(self, outline: Outline) -> None:
+        outline.couplings.require_listed()
+
     def has_several_optima(self, outline: Outline) -> bool:
         return outline.couplings.HAS_MEAN_FIELD
 
@@ -177,6 +180,7 @@ class TreeReweighted(Bethe):
         return False
 
     def check(self, outline: Outline) -> None:
+        super().check(outline)
         if outline.couplings.arity > 2 or not outline.couplings.HAS_MEAN_FIELD:
             raise UnsupportedError("a pairwise model")
 

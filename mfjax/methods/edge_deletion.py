@@ -76,6 +76,7 @@ class EdgeDeletion(Method):
 
     def check(self, outline: Outline) -> None:
         require_mean_field(outline)
+        outline.couplings.require_listed()
         if (
             outline.couplings.table_entries > MAX_TABLES
             or self.parts(outline)[0].plan.work > MAX_WORK

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 from numpy.typing import ArrayLike
 
 from mfjax.arrays import Scalar, in_current_precision, is_traced, standard_promotion
@@ -105,6 +105,13 @@ class Model:
     def lower(self) -> System:
         """Return one member as variables, fields, couplings and a constant."""
         raise NotImplementedError(f"{type(self).__name__} must define `lower`.")
+
+    def plans(self) -> dict[str, PyTree[Array]]:
+        """Return arrays that a call works out once, and that `lower` finds on `structure`."""
+        return getattr(self.structure, "device_arrays", dict)()
+
+    def plan_ranks(self, plans: dict[str, PyTree[Array]]) -> dict[str, PyTree[int]]:
+        return jax.tree.map(jnp.ndim, plans)
 
     @property
     def variables(self) -> Variables:
@@ -218,7 +225,9 @@ class Model:
 
 def _is_array(value: object) -> bool:
     """A list of arrays is several parameters, and a list of numbers one."""
-    return not isinstance(value, list) or not all(getattr(part, "ndim", 0) for part in value)
+    if isinstance(value, list):
+        return not all(getattr(part, "ndim", 0) for part in value)
+    return value is not None
 
 
 @jax.jit

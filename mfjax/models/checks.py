@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike
 from mfjax.arrays import is_sharded, is_traced
 from mfjax.interactions.dense import is_symmetric
 from mfjax.solve.memory import stays_on_host
+from mfjax.structure.base import as_indices
+from mfjax.structure.graph import Graph
 from mfjax.tuning import MAX_HOST_CHECK
 
 
@@ -88,3 +90,40 @@ def asymmetry(w: Any) -> Bool[np.ndarray, "*batch n n"] | bool:
     # Generous, because a matrix is often computed in float32 or by inversion, and then converted.
     with np.errstate(invalid="ignore"):
         return abs(w - w.mT) > 1e-4 * scale + np.finfo(w.dtype).eps
+
+
+def check_state_fields(h: Array) -> None:
+    if h.ndim < 2 or h.shape[-2] < 1 or h.shape[-1] < 2:
+        raise ValueError(
+            f"h has shape {h.shape}. Give it (..., N, K), for N variables of K ≥ 2 states."
+        )
+
+
+def check_table(table: Any, states: int) -> None:
+    if table.shape[-2:] != (states, states):
+        raise ValueError(
+            f"compatibility has shape {table.shape}, but h has {states} states, so it must end in "
+            f"({states}, {states}). For the Potts table, pass np.eye({states})."
+        )
+    if not is_traced(table) and np.isinf(table).any():
+        raise ValueError(
+            "compatibility must be finite, since weights multiply it. "
+            "To forbid a pair of states, give it -1e4, or use a FactorGraph."
+        )
+
+
+def as_graph(size: int, edges: ArrayLike, w: Array) -> Graph:
+    pairs = as_indices("edges", edges)
+    if pairs.size == 0:
+        pairs = pairs.reshape(0, 2)
+    if pairs.ndim != 2 or pairs.shape[1] != 2:
+        raise ValueError(
+            f"edges has shape {pairs.shape}, but must be (E, 2): one row for each pair of "
+            "variables. If the pairs are in columns, pass edges.T."
+        )
+    if w.shape[-1:] != (len(pairs),):
+        raise ValueError(
+            f"w has shape {w.shape}, but there are {len(pairs)} edges. "
+            f"Give it a last axis of length {len(pairs)}, one coupling for each edge."
+        )
+    return Graph.of(size, pairs)

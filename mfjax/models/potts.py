@@ -17,6 +17,7 @@ from mfjax.models.checks import (
     as_names,
     as_parameters,
     asymmetry,
+    check_state_fields,
     derived,
 )
 from mfjax.solve.memory import first_where
@@ -50,10 +51,7 @@ class Potts(Model):
     ) -> None:
         given = w
         h, w = as_parameters(h=h, w=w)
-        if h.ndim < 2 or h.shape[-2] < 1 or h.shape[-1] < 2:
-            raise ValueError(
-                f"h has shape {h.shape}. Give it (..., N, Q), for N variables of Q ≥ 2 states."
-            )
+        check_state_fields(h)
         n, q = h.shape[-2:]
         if w.shape[-4:] != (n, n, q, q):
             raise ValueError(

@@ -19,7 +19,7 @@ Evidence = Float[Array, "*batch n"] | np.ndarray | None
 class Problem(NamedTuple):
     model: Model
     evidence: Float[Array, "*batch n"] | None = None
-    indices: dict[str, PyTree[Array]] | None = None  # the structure's `device_arrays`
+    plans: dict[str, PyTree[Array]] | None = None  # the model's
     member: Int[Array, " *batch"] | None = None  # its place in the batch, for a random stream
     tilt: Vector | None = None  # added to the fields: to differentiate in them, or to forbid
 
@@ -28,13 +28,16 @@ class Problem(NamedTuple):
         evidence, member = (
             None if leaf is None else rank for leaf, rank in [(self.evidence, 1), (self.member, 0)]
         )
-        indices, tilt = jax.tree.map(jnp.ndim, (self.indices, self.tilt))
-        return Problem(self.model.ranks, evidence, indices, member, tilt)  # type: ignore[arg-type]
+        plans, tilt = (
+            self.plans and self.model.plan_ranks(self.plans),
+            jax.tree.map(jnp.ndim, self.tilt),
+        )
+        return Problem(self.model.ranks, evidence, plans, member, tilt)  # type: ignore[arg-type]
 
     def system(self) -> System:
         model = self.model
-        if self.indices:
-            model = model.unchecked(structure=WithArguments(model.structure, self.indices))
+        if self.plans:
+            model = model.unchecked(structure=WithArguments(model.structure, self.plans))
         return model.lower().given(self.evidence, self.tilt)
 
     def tilted(self, tilt: Vector) -> Self:

@@ -9,13 +9,12 @@ from numpy.typing import ArrayLike
 from mfjax.interactions.sparse import Sparse
 from mfjax.interactions.system import System
 from mfjax.models.checks import (
+    as_graph,
     as_parameters,
     check_fields,
     derived,
 )
 from mfjax.models.spins import SpinModel
-from mfjax.structure.base import as_indices
-from mfjax.structure.graph import Graph
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False, kw_only=True)
@@ -36,20 +35,7 @@ class SparseIsing(SpinModel):
     def __init__(self, h: ArrayLike, edges: ArrayLike, w: ArrayLike, offset: ArrayLike = 0) -> None:
         h, w = as_parameters(h=h, w=w)
         check_fields(h)
-        edges = as_indices("edges", edges)
-        if edges.size == 0:
-            edges = edges.reshape(0, 2)
-        if edges.ndim != 2 or edges.shape[1] != 2:
-            raise ValueError(
-                f"edges has shape {edges.shape}, but must be (E, 2): one row for each pair of "
-                "spins. If the pairs are in columns, pass edges.T."
-            )
-        if w.shape[-1:] != (len(edges),):
-            raise ValueError(
-                f"w has shape {w.shape}, but there are {len(edges)} edges. "
-                f"Give it a last axis of length {len(edges)}, one coupling for each edge."
-            )
-        self.store(offset, Graph.of(h.shape[-1], edges), h=h, w=w)
+        self.store(offset, as_graph(h.shape[-1], edges, w), h=h, w=w)
 
     def lower(self) -> System:
         return System(self.variables, self.h, Sparse.of(self.structure, self.w), self.offset)

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.custom_derivatives import zero_from_primal
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from mfjax.arrays import Scalar, Vector, select, varying_alike
 from mfjax.pytree import Module
 from mfjax.solve.linear import jacobian_of, orthomin
-from mfjax.solve.rules import custom_jvp
+from mfjax.solve.rules import along, custom_jvp
 
 
 class Stopping(NamedTuple):
@@ -109,18 +109,4 @@ def _measure_jvp(function: Callable, primals: tuple, tangents: tuple) -> tuple[S
 
 
 def _along(function: Callable, point: tuple[Equation, Vector], tangent: PyTree) -> Array:
-    """Differentiate `function` in only those leaves of `point` that have a tangent."""
-    leaves, structure = jax.tree.flatten(point)
-    changes = {
-        place: change
-        for place, change in enumerate(jax.tree.leaves(tangent))
-        if not isinstance(change, SymbolicZero)
-    }
-
-    # Recomputed on the way back: a gradient then stores the equation and the state, nothing more.
-    @partial(jax.checkpoint, prevent_cse=False)
-    def of_moved(moved: dict[int, Array]) -> Array:
-        equation, state = jax.tree.unflatten(structure, (dict(enumerate(leaves)) | moved).values())
-        return function(equation.without_nan(), state)
-
-    return jax.jvp(of_moved, ({place: leaves[place] for place in changes},), (changes,))[1]
+    return along(lambda equation, state: function(equation.without_nan(), state), point, tangent)

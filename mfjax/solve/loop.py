@@ -243,15 +243,15 @@ def anywhere(flag: Bool[Array, ""]) -> Bool[Array, ""]:
     return _total_over_batch(flag.astype(jnp.int32)) > 0
 
 
-@custom_vmap
-def _total_over_batch(count: Array) -> Array:
-    """Like `psum`, which fails on a `vmap` axis inside `shard_map`."""
-    return count
+def _over_batch(reduce: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """Like `psum` and `pmax`, which fail on a `vmap` axis inside `shard_map`."""
+    reduced = custom_vmap(lambda value: value)
+    reduced.def_vmap(lambda size, has_axis, values: (reduced(reduce(values)), False))
+    return reduced
 
 
-@_total_over_batch.def_vmap
-def _add_up(size: int, has_axis: PyTree, counts: Array) -> tuple[Array, bool]:
-    return _total_over_batch(jnp.sum(counts, dtype=counts.dtype)), False
+_total_over_batch = _over_batch(lambda counts: jnp.sum(counts, dtype=counts.dtype))
+most_in_batch = _over_batch(partial(jnp.max, initial=0))
 
 
 def _power_of_two(bound: float) -> int:

@@ -10,6 +10,7 @@ from functools import partial, update_wrapper
 from typing import Any
 
 import jax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, PyTree
@@ -34,6 +35,34 @@ class custom_jvp:
 
     def __call__(self, *arguments: PyTree) -> PyTree:
         return _whole(partial(self.function, *arguments[: self.static]), *arguments[self.static :])
+
+
+def quickly(quick: Callable, general: Callable) -> Callable:
+    """Take the value from `quick`, and the derivatives from `general`, which has the same value."""
+    function = custom_jvp(quick)
+
+    @partial(function.defjvp, symbolic_zeros=True)
+    def rule(primals: tuple, tangents: tuple) -> tuple:
+        return function(*primals), along(general, primals, tangents)
+
+    return function
+
+
+def along(function: Callable, point: tuple, tangent: PyTree) -> PyTree:
+    """Differentiate `function(*point)` in only those leaves that have a tangent."""
+    leaves, structure = jax.tree.flatten(point)
+    changes = {
+        place: change
+        for place, change in enumerate(jax.tree.leaves(tangent))
+        if not isinstance(change, SymbolicZero)
+    }
+
+    # Recomputed on the way back: a gradient then stores the point, and nothing more.
+    @partial(jax.checkpoint, prevent_cse=False)
+    def of_moved(moved: dict[int, Array]) -> PyTree:
+        return function(*jax.tree.unflatten(structure, (dict(enumerate(leaves)) | moved).values()))
+
+    return jax.jvp(of_moved, ({place: leaves[place] for place in changes},), (changes,))[1]
 
 
 def one_by_one(function: Callable) -> Callable:

@@ -9,6 +9,7 @@ from jaxtyping import Array, Int, PyTree
 from mfjax.structure.base import check_scopes
 from mfjax.structure.blocking import Blocking
 from mfjax.structure.hypergraph import Hypergraph, assign_slots, constant_on_device
+from mfjax.structure.lattices import Diagonals
 
 
 class Slots(NamedTuple):
@@ -65,6 +66,10 @@ class Graph(Hypergraph):
         neighbour[slot], edge[slot] = self.edges[:, ::-1], np.arange(len(slot))[:, None]
         reverse[slot] = slot[:, ::-1]
         return constant_on_device(Slots(neighbour, edge, reverse, slot[:, 1], spill_owner))  # type: ignore[arg-type]
+
+    @cached_property
+    def diagonals(self) -> Diagonals | None:
+        return Diagonals.of(self.edges, self.size)
 
     @cached_property
     def blocking(self) -> Blocking:

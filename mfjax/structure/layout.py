@@ -138,3 +138,8 @@ class RowLayout(Layout):
 @lru_cache(32)
 def row_layout(size: int, states: int) -> RowLayout:
     return RowLayout.of(size, np.full(size, states, np.int32))
+
+
+@lru_cache(32)
+def column_layout(size: int, states: int) -> Layout:
+    return Layout.of(size, np.full(size, states, np.int32))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mfjax.arrays import finite_part, take
+from mfjax.arrays import einsum, finite_part, take
 
 Table = Float[Array, "joint f"]
 Side = Float[Array, "k f"]  # a value for each state of one variable of each factor
@@ -47,6 +47,17 @@ def left_variance(table: Table, sides: Sequence[Side]) -> Float[Array, " f"]:
         fits.append(jnp.sum(_by_first(rest, side) * outer(jnp.multiply, sides[axis:]), axis=1))
         rest = average(rest, [side])
     return average((table - outer(jnp.add, [*fits, rest])) ** 2, sides)[0]
+
+
+def pair_variances(
+    table: Float[Array, "k k"], marginals: Side, products: Callable[[Side, Side], Array]
+) -> Array:
+    """Like `left_variance` for one table on many pairs, whose ends `products` multiplies."""
+    for axis in 0, 1:  # additive parts would cancel, and cost digits
+        table -= table.mean(axis=axis, keepdims=True)
+    first, second, squares = (einsum("ab,bn->an", t, marginals) for t in (table, table.T, table**2))
+    singles = products(marginals, squares - first**2) - products(second**2, marginals)
+    return singles + products(marginals, first) ** 2
 
 
 def strength(table: Table, shape: Sequence[int]) -> Float[Array, " f"]:

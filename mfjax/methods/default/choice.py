@@ -18,8 +18,9 @@ from mfjax.methods.edge_deletion import STEP_WORK, EdgeDeletion
 from mfjax.methods.exact.method import MAX_WORK, Exact
 from mfjax.methods.gibbs.method import FEWEST_SWEEPS, Gibbs
 from mfjax.methods.mixtures.phases import Phases
+from mfjax.methods.mixtures.restarted import Restarted
 from mfjax.methods.mixtures.starts import phase_count
-from mfjax.methods.plefka.method import TAP
+from mfjax.methods.plefka.method import TAP, Naive
 from mfjax.models.base import Outline
 from mfjax.models.problem import Evidence
 from mfjax.tuning import INVERSE_WORK, MESSAGE_WORK, SPIN_WORK, WORK_A_SECOND
@@ -47,6 +48,8 @@ def _default(outline: Outline, budget: float | None, solves: float, restarts: in
         return Exact()
     if not couplings.HAS_MEAN_FIELD or couplings.is_forest:
         return Bethe()
+    if not couplings.is_listed:
+        return Restarted(Naive(), restarts) if restarts else Naive()
     cheapest, cost = _approximation(outline, work / solves / 50)
     single = Single(cheapest, FIRST_STEPS, int(cost))
     mixed = _mixed(outline, work / solves, restarts)

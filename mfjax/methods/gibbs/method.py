@@ -60,6 +60,7 @@ class Gibbs(Method):
 
     def check(self, outline: Outline) -> None:
         require_mean_field(outline)
+        outline.couplings.require_listed()
 
     def work(self, model: Model) -> float:
         return 2 * self.sweeps * self.chains * model.outline.couplings.sweep_work

@@ -80,6 +80,8 @@ class Plefka(MeanField):
 
     def check(self, outline: Outline) -> None:
         super().check(outline)
+        if self.order > 1:
+            outline.couplings.require_listed()
         if self.order > 2:
             outline.couplings.require_pairs(", and on others it stops at order 2")
         _check_order(self.order)

@@ -1,0 +1,126 @@
+"""The mode of a grid with one weighted table, and a bound on it, from its rows and columns.
+
+Tree-reweighted messages run along all the rows at once, there and back, and then along all the
+columns (Kolmogorov 2006; Xu, Ajanthan and Hartley 2020). The state that they lead to is improved by
+solving every other line exactly, given those between.
+"""
+
+from functools import partial
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from mfjax.arrays import Scalar, finite_part, fusion_barrier, select, take, varying_alike
+from mfjax.interactions.chains import Chain, Sites
+from mfjax.interactions.edge_messages import Send, Table, with_quickest
+from mfjax.interactions.messages import MAX_PRODUCT
+from mfjax.solve.choice import Chooser
+
+Labels = Int[Array, "rows columns"]
+
+PASSES, MAX_ROUNDS = 4, 25  # over rows and columns in a round, which ends with a state and a bound
+CLOSE = 1e-3  # gap, or gain in a round, as a share of what the couplings cost
+
+
+class Grid(NamedTuple):
+    """A row at a time, so that the columns are the chains."""
+
+    own: Float[Array, "rows k columns"]
+    down: Float[Array, "rows columns"]
+    across: Float[Array, "rows columns"]
+    table: Table
+
+    @property
+    def T(self) -> Self:
+        return type(self)(_turned(self.own), self.across.T, self.down.T, self.table)
+
+    def log_weight(self, labels: Labels) -> Scalar:
+        total = jnp.take_along_axis(self.own, labels[:, None], axis=1)[:, 0]
+        for axis, weights in enumerate((self.down, self.across)):
+            total += weights * self.table[labels, jnp.roll(labels, -1, axis)]
+        return total.sum()
+
+    def improved(self, send: Send, labels: Labels, parity: int) -> Labels:
+        """Give every other column its best labels."""
+        lines = slice(parity, None, 2)
+        left, weights, right = (
+            jnp.roll(x, shift, axis=1)[:, lines]
+            for x, shift in [(labels, 1), (self.across, 1), (labels, -1)]
+        )
+        beside = weights[..., None] * take(self.table, left)
+        beside += self.across[:, lines, None] * take(self.table.T, right)
+        chain = Chain(
+            self.own[..., lines] + fusion_barrier(beside).mT, self.down[:, lines], self.table
+        )
+        return labels.at[:, lines].set(chain.chosen(chain.messages(send, True)[0], Chooser()))
+
+
+class _Round(NamedTuple):
+    messages: tuple[Sites, Sites, Sites]  # from below, from the right, and from both sides
+    labels: Labels
+    log_weight: Scalar
+    bound: Scalar
+    running: Array
+    count: Array
+
+
+def best_labels(grid: Grid) -> tuple[Labels, Scalar]:
+    """Return the best labels found, and a bound on the log-weight of any."""
+    return with_quickest(MAX_PRODUCT, grid.table, jnp.stack(grid[1:3]), partial(_descended, grid))
+
+
+def _descended(grid: Grid, send: Send) -> tuple[Labels, Scalar]:
+    turned = grid.T
+    ceiling = grid.own.max(axis=1).sum() + sum(
+        jnp.maximum(w * grid.table.max(), w * grid.table.min()).sum() for w in grid[1:3]
+    )
+
+    def there_and_back(grid: Grid, beside: Sites, ahead: Sites) -> tuple[Sites, Sites]:
+        def sent(opposite: Sites, backwards: bool) -> Sites:
+            chain = Chain((grid.own + beside - opposite) / 2, grid.down, grid.table)
+            return finite_part(chain.messages(send, backwards, 0.5)[0])
+
+        ahead = sent(behind := sent(ahead, False), True)
+        return ahead, behind + ahead
+
+    def one_pass(_: Array, messages: tuple[Sites, Sites, Sites]) -> tuple[Sites, Sites, Sites]:
+        below, vertical = there_and_back(grid, messages[2], messages[0])
+        right, horizontal = there_and_back(turned, _turned(vertical), messages[1])
+        return below, right, _turned(horizontal)
+
+    def one_round(old: _Round) -> _Round:
+        below, right, beside = lax.fori_loop(0, PASSES, one_pass, old.messages)
+        below, vertical = there_and_back(grid, beside, below)
+        shift = (beside - vertical) / 2
+        halves = [Chain(grid.own / 2 + shift, grid.down, grid.table)]
+        halves += [Chain(turned.own / 2 - _turned(shift), turned.down, grid.table)]
+        bound = sum(half.messages(send, True)[1].sum() for half in halves)
+        labels = Chain(grid.own + beside, grid.down, grid.table).chosen(below, Chooser())
+        for lines in turned, grid:
+            labels = lines.improved(send, lines.improved(send, labels.T, 0), 1)
+        found = grid.log_weight(labels)
+        labels, best = select(found > old.log_weight, (labels, found), (old.labels, old.log_weight))
+        bound = jnp.minimum(bound, old.bound)
+        close = CLOSE * (ceiling - best)
+        running = (bound - best > close) & (best - old.log_weight + old.bound - bound > close)
+        return _Round((below, right, beside), labels, best, bound, running, old.count + 1)
+
+    zero, far = jnp.zeros_like(grid.own), jnp.array(jnp.inf, grid.own.dtype)
+    labels = jnp.zeros_like(grid.down, "int32")
+    start = _Round((zero, _turned(zero), zero), labels, -far, far, jnp.bool_(True), jnp.int32(0))
+    last = lax.while_loop(
+        lambda r: r.running & (r.count < MAX_ROUNDS), one_round, varying_alike((start, grid))[0]
+    )
+    import os
+
+    if os.environ.get("DBG"):
+        __import__("jax").debug.print(
+            "{} {} {} {}", last.count, last.log_weight, last.bound, ceiling
+        )
+    return last.labels, last.bound
+
+
+def _turned(values: Float[Array, "rows k columns"]) -> Float[Array, "columns k rows"]:
+    return fusion_barrier(fusion_barrier(values).T)

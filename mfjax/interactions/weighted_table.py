@@ -1,0 +1,230 @@
+"""One table on the edges of a graph, times a weight for each edge.
+
+On a lattice an edge has a place at every site, with weight 0 where there is none, so that the
+neighbours are found by shifts.
+"""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mfjax.arrays import (
+    Scalar,
+    Vector,
+    einsum,
+    finite_part,
+    fusion_barrier,
+    inner,
+    sum_rows,
+    take,
+)
+from mfjax.interactions import chains, grids
+from mfjax.interactions.base import EdgeProbs, ExactEngine, Interaction, Relaxed, Scopes
+from mfjax.interactions.edge_messages import Send, Table, through_table, with_quickest
+from mfjax.interactions.marginals import Deferred, Joints, LazyTables, joint_marginals
+from mfjax.interactions.messages import MAX_PRODUCT, SUM_PRODUCT, MessageRule, Semiring
+from mfjax.interactions.shared_table import in_blocks
+from mfjax.interactions.system import System
+from mfjax.interactions.tables import StateRule
+from mfjax.solve.blocks import ExactAnswer
+from mfjax.solve.choice import Choice, Chooser
+from mfjax.solve.rules import quickly
+from mfjax.structure.graph import Graph
+from mfjax.structure.layout import Block
+from mfjax.structure.tables import Side, pair_variances
+from mfjax.tuning import BLOCK_ENTRIES, FEW_TERMS
+from mfjax.variables.base import Marginals
+from mfjax.variables.categorical import Categorical
+
+
+class WeightedTable(Interaction):
+    variables: Categorical
+    structure: Graph
+    w: Float[Array, " e"]
+    table: Table
+
+    @property
+    def graph(self) -> Graph:
+        return self.structure
+
+    @property
+    def scopes(self) -> Scopes:
+        return self.graph.indices
+
+    def series_entries(self, order: int) -> int:
+        return 2 * order * self.message_count
+
+    @property
+    def message_entries(self) -> int:
+        return 8 * min(self.table_entries, max(BLOCK_ENTRIES, self.table.size))
+
+    def energy(self, mean: Vector) -> Scalar:
+        marginals = mean.reshape(len(self.table), -1)
+        products = self._products(marginals, einsum("ab,bn->an", self.table, marginals))
+        return inner(self.placed(self.w), products)
+
+    def residual_variance(self, mean: Vector) -> Scalar:
+        variances = pair_variances(self.table, mean.reshape(len(self.table), -1), self._products)
+        return inner(self.placed(self.w) ** 2, variances)
+
+    def log_tables(self) -> list[Float[Array, "e k k"]]:
+        return [self.w[:, None, None] * self.table]
+
+    def strengths(self) -> list[Float[Array, " e"]]:
+        even = jnp.full((len(self.table), 1), 1 / len(self.table), self.w.dtype)
+        variance = pair_variances(self.table, even, lambda a, b: sum_rows(a * b))
+        return [jnp.tanh(abs(self.w) * jnp.sqrt(jax.nn.relu(variance)))]
+
+    def arranged(self, marginals: Marginals, joints: Joints) -> LazyTables:
+        return LazyTables(joints[0])
+
+    def message_rule(self, system: System, edge_probs: EdgeProbs) -> MessageRule | None:
+        return WeightedRule(self, system.variables, edge_probs) if self.w.size else None  # type: ignore[arg-type]
+
+    def exact_engine(self, maximise: bool) -> ExactEngine | None:
+        if not (diagonals := self.graph.diagonals) or not diagonals.is_chain:
+            return None
+        entries = 16 * len(self.variables.owner) + self.message_entries
+        return ExactEngine(math.log2(self.table_entries), entries, _chain_sums, _chain_choice)
+
+    @property
+    def has_relaxation(self) -> bool:
+        return bool(self.graph.diagonals and self.graph.diagonals.grid_shape)
+
+    def relaxed(self, system: System) -> Relaxed:
+        shape = self.graph.diagonals.grid_shape  # type: ignore[union-attr]
+        own, (across, down) = _own(system), self.placed(self.w).reshape(2, *shape)  # type: ignore[misc]
+        grid = grids.Grid(own.reshape(-1, *shape).swapaxes(0, 1), down, across, self.table)  # type: ignore[misc]
+        labels, bound = grids.best_labels(grid)
+        return Relaxed(labels.ravel().astype(own.dtype), bound)
+
+    def placed(self, values: Float[Array, " e"], absent: int = 0) -> Float[Array, " places"]:
+        if not (diagonals := self.graph.diagonals):
+            return values
+        padded = jnp.pad(values, (0, 1), constant_values=absent)
+        return fusion_barrier(take(padded, jax.lax.optimization_barrier(diagonals.edges.ravel())))
+
+    def listed(self, values: Float[Array, "places ..."]) -> Float[Array, "e ..."]:
+        return take(values, self.graph.diagonals.places) if self.graph.diagonals else values
+
+    def ends(self, values: Float[Array, "k n"], end: int) -> list[Side]:
+        """Read the values at one end of each place, in a part for each offset."""
+        if diagonals := self.graph.diagonals:
+            return [jnp.roll(values, -end * offset, axis=1) for offset in diagonals.offsets]
+        if not self.w.size:
+            return [values[:, :0]]
+        return [self.variables.layout.gather(values.ravel(), self.graph.edges[:, end])]
+
+    def _products(self, first: Float[Array, "k n"], second: Float[Array, "k n"]) -> Array:
+        pairs = zip(self.ends(first, 0), self.ends(second, 1))
+        return jnp.concatenate([(a * fusion_barrier(b)).sum(axis=0) for a, b in pairs])
+
+
+class WeightedRule(StateRule):
+    """The messages are a block (K, places) for each end."""
+
+    def __init__(
+        self, couplings: WeightedTable, variables: Categorical, edge_probs: EdgeProbs
+    ) -> None:
+        self.couplings, self.table, weights = (
+            couplings,
+            couplings.table,
+            couplings.placed(couplings.w),
+        )
+        given = 1 if edge_probs is None else edge_probs
+        self.probs = couplings.placed(given, 1) if jnp.ndim(given) else given  # type: ignore[arg-type]
+        self.weights, self.shape = weights / self.probs, (2, len(self.table), len(weights))
+        size = len(self.table) * len(weights)
+        blocks = [Block(len(self.table), slice(first, first + size)) for first in (0, size)]
+        super().__init__(variables, blocks, self.table.dtype)
+
+    def gather(self, values: Vector) -> Vector:
+        values = values.reshape(len(self.table), -1)
+        return jnp.stack([jnp.hstack(self.couplings.ends(values, end)) for end in (0, 1)]).ravel()
+
+    def collect(self, messages: Vector) -> Vector:
+        like = jnp.zeros_like(messages, shape=len(self.variables.owner))
+        weighted = self.probs * messages.reshape(self.shape)
+        return jax.linear_transpose(self.gather, like)(weighted.ravel())[0]
+
+    def send(self, messages: Vector, field: Vector, semiring: Semiring) -> Vector:
+        first, second = self._cavities(messages, field)
+        sent = self._sent(semiring, (self.table.T, second), (self.table, first))
+        return self.normalised(jnp.stack(sent).ravel())
+
+    def log_z(self, messages: Vector, field: Vector) -> Scalar:
+        totals = self._totals(SUM_PRODUCT, messages, self.variables.log_marginals(field))
+        return self.couplings.listed(self.probs * totals).sum()
+
+    def peaks(self, messages: Vector, field: Vector) -> Scalar:
+        return self._totals(MAX_PRODUCT, messages, field).sum()
+
+    def joints(self, messages: Vector, field: Vector) -> Joints:
+        return [_joints(self.couplings, self.weights, self._cavities(messages, field).mT)]
+
+    def _cavities(self, messages: Vector, field: Vector) -> Float[Array, "2 k places"]:
+        return self.cavities(messages, field).reshape(self.shape)
+
+    def _totals(self, semiring: Semiring, messages: Vector, field: Vector) -> Array:
+        first, second = self._cavities(messages, field)
+        return semiring.reduce(self._sent(semiring, (self.table, first))[0] + second)
+
+    def _sent(self, semiring: Semiring, *senders: tuple[Table, Side]) -> list[Side]:
+        def by(send: Send, weights: Array, senders: tuple) -> list[Side]:
+            return [in_blocks(partial(send, t), [weights, side], t.size) for t, side in senders]
+
+        def quick(weights: Array, senders: tuple) -> list[Side]:
+            return with_quickest(
+                semiring, senders[0][0], weights, lambda s: by(s, weights, senders)
+            )
+
+        general = partial(by, partial(through_table, semiring))
+        is_small = len(self.table) <= 4 or self.couplings.table_entries < FEW_TERMS
+        return (general if is_small else quickly(quick, general))(self.weights, senders)
+
+
+class _Joints(Deferred):
+    table: Float[Array, "*batch k k"]
+    weights: Float[Array, "*batch e"]
+    cavities: list[Float[Array, "*batch e k"]]
+
+    def stack(self) -> Array:
+        flat = self.table.reshape(*self.table.shape[:-2], 1, -1)
+        return joint_marginals(self.weights[..., None] * flat, self.cavities)
+
+
+def _joints(
+    couplings: WeightedTable, weights: Array, cavities: Float[Array, "2 places k"]
+) -> _Joints:
+    return _Joints(
+        couplings.table, couplings.listed(weights), list(map(couplings.listed, cavities))
+    )
+
+
+def _own(system: System) -> Float[Array, "k n"]:
+    return system.variables.log_table(system.h).T
+
+
+def _chain(system: System) -> tuple[WeightedTable, chains.Chain]:
+    assert isinstance(couplings := system.couplings, WeightedTable)
+    return couplings, chains.Chain(_own(system).T, couplings.placed(couplings.w), couplings.table)
+
+
+def _chain_sums(system: System) -> ExactAnswer:
+    couplings, chain = _chain(system)
+    log_z, cavities, (marginals, agreements, _) = chains.summed(chain)
+    energy = inner(marginals, finite_part(chain.own)) + inner(agreements, chain.weights)
+    joints = couplings.arranged(marginals, [_joints(couplings, chain.weights, cavities)])
+    return ExactAnswer(log_z, energy, marginals, joints)
+
+
+def _chain_choice(system: System, chooser: Chooser) -> Choice:
+    _, chain = _chain(system)
+    semiring = MAX_PRODUCT if chooser.key is None else SUM_PRODUCT
+    ahead, total = chain.messages(partial(through_table, semiring), True)
+    lanes = chains.Chain(chain.own[..., None], chain.weights[:, None], chain.table)
+    ahead = jnp.broadcast_to(ahead[..., None], (*ahead.shape, chooser.draws))
+    return Choice(total, lanes.chosen(ahead, chooser).T)

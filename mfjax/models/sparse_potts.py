@@ -1,0 +1,76 @@
+"""Variables of K states on a list of edges, which share one table."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+from numpy.typing import ArrayLike
+
+from mfjax.arrays import Scalar
+from mfjax.interactions.system import System
+from mfjax.interactions.weighted_table import WeightedTable
+from mfjax.models.base import Model
+from mfjax.models.checks import (
+    as_graph,
+    as_parameters,
+    as_real,
+    check_state_fields,
+    check_table,
+    derived,
+)
+from mfjax.structure.layout import column_layout
+from mfjax.variables.categorical import Categorical
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False, kw_only=True)
+class SparsePotts(Model):
+    """States x with p(x) ∝ exp(Σ h_i(x_i) + Σ_e w_e C(x_i, x_j) + offset), for edges e = (i, j).
+
+    `edges` lists each pair once, as `grid_edges` does, and is shared by the batch. The
+    `compatibility` C need not be symmetric, and is the identity by default. -inf in `h` (..., N, K)
+    forbids a state. Leading axes of `h`, `w` and C are batch axes and broadcast.
+    """
+
+    RANKS = {"h": 2, "w": 1, "compatibility": 2, "offset": 0}
+
+    h: Float[Array, "*batch n k"]
+    edges: Int[np.ndarray, "e 2"] = derived(lambda self: self.structure.edges)
+    w: Float[Array, "*batch e"]
+    compatibility: Float[Array, "*batch k k"]
+    offset: Float[Array, " *batch"]
+
+    def __init__(
+        self,
+        h: ArrayLike,
+        edges: ArrayLike,
+        w: ArrayLike,
+        compatibility: ArrayLike | None = None,
+        offset: ArrayLike = 0,
+    ) -> None:
+        table = as_real("compatibility", compatibility) if compatibility is not None else None
+        h, w, _ = as_parameters(h=h, w=w, compatibility=0 if table is None else compatibility)
+        check_state_fields(h)
+        table = np.eye(h.shape[-1], dtype=h.dtype) if table is None else table.astype(h.dtype)
+        check_table(table, h.shape[-1])
+        self.store(offset, as_graph(h.shape[-2], edges, w), h=h, w=w, compatibility=table)
+
+    @property
+    def variables(self) -> Categorical:
+        return Categorical(column_layout(*self.h.shape[-2:]))
+
+    def plans(self) -> dict:
+        return {}
+
+    def lower(self) -> System:
+        couplings = WeightedTable(self.variables, self.structure, self.w, self.compatibility)
+        return System(self.variables, self.h.T.ravel(), couplings, self.offset)
+
+    def is_meaningful(self, name: str, values: Array) -> Bool[Array, "..."]:
+        return (values if name == "h" else abs(values)) < np.inf
+
+    def tempered(self, beta: Scalar) -> Self:
+        return super().tempered(beta).unchecked(compatibility=self.compatibility)
+
+    def _describe(self) -> str:
+        return "{:,} variables of {} states, {:,} edges".format(*self.h.shape[-2:], len(self.edges))
