@@ -129,6 +129,13 @@ def fusion_barrier(values: Array) -> Array:
     return jax.lax.optimization_barrier(values) if jax.default_backend() == "cpu" else values
 
 
+def transposed(values: Array) -> Array:
+    """Reverse the axes in memory too. Left to itself, the CPU reads them across the grain."""
+    return fusion_barrier(fusion_barrier(values.ravel()).reshape(values.shape).T.ravel()).reshape(
+        values.shape[::-1]
+    )
+
+
 def take(values: Array, indices: ArrayLike) -> Array:
     """Gather along the first axis, at indices that the host has already checked."""
     return values.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -12,7 +12,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from mfjax.arrays import Scalar, finite_part, fusion_barrier, select, take, varying_alike
+from mfjax.arrays import (
+    Scalar,
+    finite_part,
+    fusion_barrier,
+    select,
+    take,
+    transposed,
+    varying_alike,
+)
 from mfjax.interactions.chains import Chain, Sites
 from mfjax.interactions.edge_messages import Send, Table, with_quickest
 from mfjax.interactions.messages import MAX_PRODUCT
@@ -34,7 +42,7 @@ class Grid(NamedTuple):
 
     @property
     def T(self) -> Self:
-        return type(self)(_turned(self.own), self.across.T, self.down.T, self.table)
+        return type(self)(transposed(self.own), self.across.T, self.down.T, self.table)
 
     def log_weight(self, labels: Labels) -> Scalar:
         total = jnp.take_along_axis(self.own, labels[:, None], axis=1)[:, 0]
@@ -87,15 +95,15 @@ def _descended(grid: Grid, send: Send) -> tuple[Labels, Scalar]:
 
     def one_pass(_: Array, messages: tuple[Sites, Sites, Sites]) -> tuple[Sites, Sites, Sites]:
         below, vertical = there_and_back(grid, messages[2], messages[0])
-        right, horizontal = there_and_back(turned, _turned(vertical), messages[1])
-        return below, right, _turned(horizontal)
+        right, horizontal = there_and_back(turned, transposed(vertical), messages[1])
+        return below, right, transposed(horizontal)
 
     def one_round(old: _Round) -> _Round:
         below, right, beside = lax.fori_loop(0, PASSES, one_pass, old.messages)
         below, vertical = there_and_back(grid, beside, below)
         shift = (beside - vertical) / 2
         halves = [Chain(grid.own / 2 + shift, grid.down, grid.table)]
-        halves += [Chain(turned.own / 2 - _turned(shift), turned.down, grid.table)]
+        halves += [Chain(turned.own / 2 - transposed(shift), turned.down, grid.table)]
         bound = sum(half.messages(send, True)[1].sum() for half in halves)
         labels = Chain(grid.own + beside, grid.down, grid.table).chosen(below, Chooser())
         for lines in turned, grid:
@@ -109,7 +117,7 @@ def _descended(grid: Grid, send: Send) -> tuple[Labels, Scalar]:
 
     zero, far = jnp.zeros_like(grid.own), jnp.array(jnp.inf, grid.own.dtype)
     labels = jnp.zeros_like(grid.down, "int32")
-    start = _Round((zero, _turned(zero), zero), labels, -far, far, jnp.bool_(True), jnp.int32(0))
+    start = _Round((zero, transposed(zero), zero), labels, -far, far, jnp.bool_(True), jnp.int32(0))
     last = lax.while_loop(
         lambda r: r.running & (r.count < MAX_ROUNDS), one_round, varying_alike((start, grid))[0]
     )
@@ -120,7 +128,3 @@ def _descended(grid: Grid, send: Send) -> tuple[Labels, Scalar]:
             "{} {} {} {}", last.count, last.log_weight, last.bound, ceiling
         )
     return last.labels, last.bound
-
-
-def _turned(values: Float[Array, "rows k columns"]) -> Float[Array, "columns k rows"]:
-    return fusion_barrier(fusion_barrier(values).T)

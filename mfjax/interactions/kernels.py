@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from mfjax.arrays import Scalar, Vector, einsum, inner
+from mfjax.arrays import Scalar, Vector, einsum, fusion_barrier, inner
 from mfjax.interactions import sweeps
 from mfjax.interactions.base import Linear
 from mfjax.interactions.dense import AllPairs
@@ -88,7 +88,8 @@ class Kernels(AllPairs):
 
     def _field(self, mean: Vector) -> Vector:
         sums = self._sums(self.variables.marginals_of(mean))
-        return (sums if self.table is None else einsum("ia,ab->ib", sums, self.table)).ravel()
+        field = sums if self.table is None else einsum("ia,ab->ib", sums, self.table)
+        return fusion_barrier(field).ravel()
 
     def _sums(self, rows: Rows) -> Rows:
         if self.is_listed:

@@ -211,9 +211,9 @@ class BetheEquation(MethodEquation):
             return update
         return lambda old: blend(old, update(old), 1 - damping).astype(old.dtype)
 
-    def residual(self, state: Vector) -> Scalar:
-        network = self.network()
-        return network.residual(network.field(state), state, network.update(state))
+    def assessed(self, state: Vector) -> tuple[Scalar, Scalar]:
+        network, old = lax.stop_gradient(self).network(), lax.stop_gradient(state)
+        return self.log_z(state), network.residual(network.field(old), old, network.update(old))
 
     def log_z(self, state: Vector) -> Scalar:
         return self.network().log_z(state)

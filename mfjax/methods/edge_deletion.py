@@ -191,8 +191,9 @@ class _Equation(MethodEquation):
     def stepper(self, damping: float | Scalar) -> Callable[[Vector], Vector]:
         return lambda old: (damping * old + (1 - damping) * self.update(old)).astype(old.dtype)
 
-    def residual(self, state: Vector) -> Scalar:
-        return self.step(state).residual
+    def assessed(self, state: Vector) -> tuple[Scalar, Scalar]:
+        step = self.step(state)
+        return step.log_z, lax.stop_gradient(step.residual)
 
     def log_z(self, state: Vector) -> Scalar:
         return self.step(state).log_z

@@ -165,12 +165,13 @@ class MeanFieldEquation(MethodEquation):
             new = self._update(system, old)
             if not isinstance(damping, int):
                 new = system.variables.mixed(old, new, (jnp.log(damping), jnp.log1p(-damping)))
-            return system.variables.normalised(new).astype(old.dtype)
+            return new.astype(old.dtype)
 
         return step
 
-    def residual(self, state: Vector) -> Scalar:
-        return self.landscape()(state, self.method.first_hint(state)).residual
+    def assessed(self, state: Vector) -> tuple[Scalar, Scalar]:
+        point = self.landscape()(state, None)
+        return point.log_z, jax.lax.stop_gradient(point).residual
 
     def log_z(self, state: Vector) -> Scalar:
         system = self.problem.system()
@@ -199,10 +200,9 @@ def _landscape(variables: Variables, h: Vector, interaction: Callable) -> Evalua
     with_slope = jax.value_and_grad(interaction, has_aux=True)
 
     def evaluate(field: Vector, hint: Hint | None) -> Point:
-        field = variables.normalised(field)
-        mean = variables.mean(field)
+        field, mean, entropy = variables.distribution(field)
         (energy, hint), slope = with_slope(mean, hint)
-        value = variables.entropy(field, mean) + inner(h, mean) + energy
+        value = entropy + inner(h, mean) + energy
         return Point(field, mean, variables.normalised(h + slope) - field, value, hint)
 
     return evaluate
@@ -229,7 +229,7 @@ def _root_and_entropy(
     known, field = root.hint and root.hint.entropy_change, finite_part(root.state)
     change = measure(MeanFieldEquation.entropy_change, equation, field, known)
     variables = equation.problem.system().variables
-    return root._replace(hint=None), variables.entropy(field, variables.mean(field)) + change
+    return root._replace(hint=None), variables.distribution(field)[2] + change
 
 
 def _judged(root: Root, equation: MeanFieldEquation, support: Support | None) -> Root:

@@ -13,7 +13,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 from numpy.typing import ArrayLike
 
-from mfjax.arrays import Scalar, finite_part, in_current_precision, is_traced, standard_promotion
+from mfjax.arrays import (
+    Scalar,
+    finite_part,
+    in_current_precision,
+    is_traced,
+    standard_promotion,
+)
 from mfjax.errors import TooLargeError
 from mfjax.interactions.filters.base import Filter, Listed
 from mfjax.interactions.filters.permutohedral import Permutohedral
@@ -37,7 +43,7 @@ from mfjax.structure.layout import row_layout
 from mfjax.variables.categorical import Categorical
 
 MAX_LISTED = 2048  # variables, up to which the kernels are exact
-MAX_AXES = 16  # of the features on a lattice
+MAX_AXES = 10  # of the features on a lattice
 COLOUR_WIDTH = 13.0
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 from numpy.typing import ArrayLike
 
-from mfjax.arrays import Scalar
+from mfjax.arrays import Scalar, transposed
 from mfjax.interactions.system import System
 from mfjax.interactions.weighted_table import WeightedTable
 from mfjax.models.base import Model
@@ -64,7 +64,7 @@ class SparsePotts(Model):
 
     def lower(self) -> System:
         couplings = WeightedTable(self.variables, self.structure, self.w, self.compatibility)
-        return System(self.variables, self.h.T.ravel(), couplings, self.offset)
+        return System(self.variables, transposed(self.h).ravel(), couplings, self.offset)
 
     def is_meaningful(self, name: str, values: Array) -> Bool[Array, "..."]:
         return (values if name == "h" else abs(values)) < np.inf

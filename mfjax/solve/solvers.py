@@ -25,7 +25,8 @@ class Iteration(Equation):
     def stepper(self, damping: float | Scalar) -> Callable[[Vector], Vector]: ...
 
     @abstractmethod
-    def residual(self, state: Vector) -> Scalar: ...
+    def assessed(self, state: Vector) -> tuple[Scalar, Scalar]:
+        """Return ln Z, and the residual without a derivative."""
 
     @abstractmethod
     def has_nan(self) -> Flag: ...
@@ -101,8 +102,7 @@ class Unrolled(Solver):
         clean = equation.without_nan()
         step = clean.stepper(self.damping)
         state, _ = lax.scan(lambda state, _: (step(state), None), start, length=self.steps)
-        residual = lax.stop_gradient(clean).residual(lax.stop_gradient(state))
-        log_z, residual = or_nan(~equation.has_nan(), (clean.log_z(state), residual))
+        log_z, residual = or_nan(~equation.has_nan(), clean.assessed(state))
         return Root(state, log_z, residual <= self.tol, jnp.int32(self.steps), residual)
 
     def __repr__(self) -> str:

@@ -1,7 +1,7 @@
 """Where each state of each variable lies in a flat vector."""
 
 from collections.abc import Callable
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from mfjax.arrays import fusion_barrier, scatter_sum, take
+from mfjax.arrays import finite_part, fusion_barrier, max_rows, scatter_sum, sum_rows, take
 from mfjax.structure.base import Structure
 
 
@@ -90,6 +90,13 @@ class Layout(Structure):
         """Reduce over each variable's states, and give each state the result."""
         return per_block(self.blocks, reduce, values)
 
+    def softmax(self, logs: Array) -> tuple[Array, Array]:
+        """Return each variable's log-probabilities and probabilities, even if it has no state."""
+        if len(self.blocks) > 1:
+            return _softmax(logs, *(partial(self.per_variable, f) for f in (max_rows, sum_rows)))
+        both = _softmax(self.by_block(logs)[0], max_rows, sum_rows)
+        return both[0].ravel(), both[1].ravel()
+
     def by_block(self, values: Array) -> list[Array]:
         return [values[place].reshape(states, -1) for states, place in self.blocks]
 
@@ -122,6 +129,12 @@ class RowLayout(Layout):
     def per_variable(self, reduce: Callable[[Array], Array], values: Array) -> Array:
         return jnp.repeat(fusion_barrier(reduce(self.padded(values).T)), self.blocks[0].states)
 
+    def softmax(self, logs: Array) -> tuple[Array, Array]:
+        both = _softmax(
+            self.padded(logs), partial(_along_rows, jnp.max), partial(_along_rows, jnp.sum)
+        )
+        return both[0].ravel(), both[1].ravel()
+
     def by_block(self, values: Array) -> list[Array]:
         return [self.padded(values).T]
 
@@ -133,6 +146,18 @@ class RowLayout(Layout):
 
     def flat(self, padded: Array) -> Array:
         return padded.ravel()
+
+
+def _softmax(logs: Array, peak: Callable, total: Callable) -> tuple[Array, Array]:
+    logs -= fusion_barrier(finite_part(peak(lax.stop_gradient(logs))))
+    odds = jnp.exp(logs)
+    sums = total(odds)
+    sums = fusion_barrier(jnp.where(sums == 0, 1, sums))
+    return logs - fusion_barrier(jnp.log(sums)), odds / sums
+
+
+def _along_rows(reduce: Callable, rows: Array) -> Array:
+    return reduce(rows, axis=1, keepdims=True)
 
 
 @lru_cache(32)

@@ -107,6 +107,11 @@ class Variables(Module):
     def entropy(self, field: Vector, mean: Vector) -> Scalar:
         """Take it from the field, which still has digits when the mean saturates."""
 
+    def distribution(self, field: Vector) -> tuple[Vector, Vector, Scalar]:
+        """Return the normalised field, the mean and the entropy, which share their work."""
+        mean = self.mean(field := self.normalised(field))
+        return field, mean, self.entropy(field, mean)
+
     @abstractmethod
     def log_normaliser(self, field: Vector) -> Scalar: ...
 

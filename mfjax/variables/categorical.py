@@ -81,14 +81,17 @@ class Categorical(Variables):
         return self.layout.padded(self.where_allowed(h))
 
     def log_marginals(self, field: Vector) -> Vector:
-        field = self.where_allowed(field)
-        return field - finite_part(self.layout.per_variable(log_sum_exp, field))
+        return self.layout.softmax(self.where_allowed(field))[0]
 
     def normalised(self, field: Vector) -> Vector:
         return self.where_free(self.log_marginals(field))
 
     def mean(self, field: Vector) -> Vector:
-        return jnp.exp(self.log_marginals(field))
+        return self.layout.softmax(self.where_allowed(field))[1]
+
+    def distribution(self, field: Vector) -> tuple[Vector, Vector, Scalar]:
+        logs, mean = self.layout.softmax(self.where_allowed(field))
+        return (logs := self.where_free(logs)), mean, -inner(mean, logs)
 
     def entropy(self, field: Vector, mean: Vector) -> Scalar:
         return -inner(mean, self.normalised(field))

@@ -9,7 +9,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
-from mfjax.arrays import einsum
+from mfjax.arrays import einsum, fusion_barrier, transposed
 from mfjax.pytree import Module
 from mfjax.solve.rules import custom_jvp, one_by_one
 
@@ -45,7 +45,8 @@ class Listed(Filter):
 
 
 def kernel(some: Float[Array, "s d"], others: Features) -> Float[Array, "s n"]:
-    return jnp.exp(-sum((a[:, None] - b) ** 2 for a, b in zip(some.T, others.T)) / 2)
+    axes = zip(some.T, transposed(others))
+    return fusion_barrier(jnp.exp(-sum((a[:, None] - b) ** 2 for a, b in axes) / 2))
 
 
 def _linear(gaussian: Filter, rows: Rows) -> Rows:

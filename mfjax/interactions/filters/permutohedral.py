@@ -7,6 +7,7 @@ do not commute, and both orders are averaged. What a point sends to itself is ta
 
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Self
 
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
-from mfjax.arrays import einsum, fusion_barrier, scatter_sum, take, varying_alike
+from mfjax.arrays import einsum, fusion_barrier, scatter_sum, take, transposed, varying_alike
 from mfjax.interactions.filters.base import Features, Filter, Rows, kernel
 from mfjax.interactions.filters.hashing import HashTable, Keys
 from mfjax.tuning import LATTICE_GROWTH, MAX_SPLATTED, SMALLEST_LATTICE
@@ -25,8 +26,8 @@ PROBES = 32  # points whose exact sums set the scale
 class Permutohedral(Filter):
     """Vertex 0 stands for all those that do not exist, and holds 0."""
 
-    corners: Int[Array, "d+1 n"]
-    shares: Float[Array, "d+1 n"]
+    corners: Int[Array, "n d+1"]
+    shares: Float[Array, "n d+1"]
     neighbours: Int[Array, "d+1 2 vertices"]  # forwards and back along each direction
     count: Int[Array, ""]  # of the vertices
     own: Float[Array, " n"]
@@ -36,13 +37,21 @@ class Permutohedral(Filter):
     def of(cls, features: Features) -> Self:
         fixed = lax.stop_gradient(features)
         origin, turns, shares = _simplices(fixed)
-        corners, neighbours, count = _vertices(origin, turns)
-        own = _own_weights(corners, turns, shares, neighbours)
-        raw = cls(fixed, corners, shares, neighbours, count, own, jnp.ones_like(own[0]))
+        corners, count, (neighbours, paths) = _vertices(origin, turns)
+        own = _own_weights(corners, turns, shares, paths)
+        raw = cls(
+            fixed,
+            transposed(corners),
+            transposed(shares),
+            neighbours,
+            count,
+            own,
+            jnp.ones_like(own[0]),
+        )
         # How much of the blur is lost to missing vertices depends on the data.
         probes = np.random.default_rng(0).integers(len(fixed), size=PROBES)
         exact = kernel(fixed[probes], fixed).sum(axis=1)
-        found = jnp.sum(raw.sums(jnp.ones_like(fixed[:, :1]))[probes, 0] / exact)
+        found = jnp.sum(raw.sums(jnp.ones_like(own)[:, None])[probes, 0] / exact)
         # One more point, as on a lattice with nothing missing, for when the probes stand alone.
         d = fixed.shape[1]
         full = float((4 * np.pi / 3) ** (d / 2) * np.sqrt(d + 1) / 2 ** (d + 1))
@@ -52,15 +61,10 @@ class Permutohedral(Filter):
 
     def sums(self, rows: Rows) -> Rows:
         def through(size: int) -> Rows:
-            values = lax.platform_dependent(
-                self.corners,
-                self.shares,
-                rows,
-                cpu=partial(_splat_in_turn, size),
-                default=partial(_splat, size),
-            )
+            splats = {"cpu": partial(_splat_in_turn, size), "default": partial(_splat, size)}
+            values = lax.platform_dependent(self.corners, self.shares, rows, **splats)
             values = _blurred(values, self.neighbours[..., :size])
-            read = sum(s[:, None] * take(values, c) for s, c in zip(self.shares, self.corners))
+            read = sum(s[:, None] * take(values, c) for s, c in zip(self.shares.T, self.corners.T))
             return self.scale * (read - self.own[:, None] * rows)
 
         return _with_room(self.count, self.neighbours.shape[-1], through)
@@ -90,8 +94,9 @@ def _simplices(features: Features) -> tuple[Array, Array, Array]:
     )
     # The coordinates of a vertex add up to 0, so those that were rounded furthest give way.
     origin = origin.astype(np.int32)
-    carried, ranks = jnp.divmod(ranks + origin.sum(axis=0, dtype=np.int32), d + 1)
-    turns, rest = fusion_barrier(d - ranks), rest + carried.astype(rest.dtype)
+    ranks = fusion_barrier(ranks + sum(origin))
+    carried = (ranks > d).astype(np.int32) - (ranks < 0)
+    turns, rest = fusion_barrier((d - ranks + (d + 1) * carried, rest + carried))
     ordered = sum(
         jnp.where(turns[j] == np.arange(d + 1)[:, None], rest[j], 0) for j in range(d + 1)
     )
@@ -99,7 +104,7 @@ def _simplices(features: Features) -> tuple[Array, Array, Array]:
     return origin - carried, turns, shares
 
 
-def _vertices(origin: Array, turns: Array) -> tuple[Array, Array, Array]:
+def _vertices(origin: Array, turns: Array) -> tuple[Array, Array, tuple[Array, Array]]:
     """Number the corners, and find their neighbours. Keys are linear in a vertex's coordinates."""
     sides, most = len(origin), origin.size + 1
     codes = np.random.default_rng(0).integers(2**32, size=(2, sides, 1), dtype=np.uint32) | 1
@@ -110,45 +115,62 @@ def _vertices(origin: Array, turns: Array) -> tuple[Array, Array, Array]:
         + jnp.where(turns[j] < passed, steps[:, [j]], 0)
         for j in range(sides)
     )
-    table, places = HashTable.of(fusion_barrier(keys.mT.reshape(2, -1)))
+    table, places = HashTable.of(fusion_barrier(keys).reshape(2, -1))
     is_first = places == jnp.arange(len(places))
     numbers = jnp.cumsum(is_first, dtype=np.int32)
 
-    def linked(size: int) -> Array:
+    def linked(size: int) -> tuple[Array, Array]:
         vertices = jnp.arange(size, dtype=np.int32)
         firsts = scatter_sum(is_first * jnp.arange(len(places), dtype=np.int32), numbers, size)
         found = table.find(table.keys[:, None, firsts] + steps)
         exists = (found >= 0) & (vertices > 0) & (vertices <= numbers[-1])
         ahead = jnp.where(exists, numbers[found], 0)
         behind = jnp.zeros_like(ahead).at[passed, ahead].max(exists * vertices)
-        return jnp.pad(jnp.stack([ahead, behind], axis=1), ((0, 0), (0, 0), (0, most - size)))
+        links, paths = (
+            jnp.stack([ahead, behind], axis=1),
+            jnp.stack([_paths(ahead), _paths(behind)]),
+        )
+        none, rest = (0, 0), (0, most - size)
+        return jnp.pad(fusion_barrier(links), (none, none, rest)), jnp.pad(
+            fusion_barrier(paths), (none, rest, none)
+        )
 
     count = numbers[-1] + 1
-    return take(numbers, places).reshape(-1, sides).T, _with_room(count, most, linked), count
+    return take(numbers, places).reshape(sides, -1), count, _with_room(count, most, linked)
 
 
-def _own_weights(corners: Array, turns: Array, shares: Array, neighbours: Array) -> Array:
-    """Follow the blur from each corner to each other, both ways round the simplex."""
-    sides = len(corners)
-    lead = turns[:, None] - np.arange(sides, dtype=np.int32)[:, None]
-
-    def add_paths(own: Array, length: Array) -> tuple[Array, None]:
-        for way, sign in enumerate((1, -1)):
-            ends = corners
-            for links, wait in zip(neighbours[:, way], (sign * lead - way) % sides):
-                ends = jnp.where(wait < length, take(links, ends), ends)
-            weights = jnp.where(ends > 0, shares * jnp.roll(shares, -sign * length, axis=0), 0)
-            own += jnp.ldexp(sum(fusion_barrier(weights)), -length)
-        return own, None
-
-    return lax.scan(add_paths, sum(shares**2), np.arange(1, sides + 1, dtype=np.int32))[0]
-
-
-def _splat(size: int, corners: Array, shares: Array, rows: Rows) -> Float[Array, "vertices k"]:
-    return scatter_sum(shares[..., None] * rows, corners, size)
+def _own_weights(corners: Array, turns: Array, shares: Array, paths: Array) -> Array:
+    """Add up the blur from each corner to each other, both ways round the simplex."""
+    sides, own = len(corners), sum(shares**2)
+    (_, most, words), paths = paths.shape, paths.ravel()
+    places = np.arange(sides, dtype=np.int32)[:, None]
+    bits = fusion_barrier(sum((turn == places) << (sides - 1 - j) for j, turn in enumerate(turns)))
+    for (way, sign), first in product(enumerate((1, -1)), range(sides)):
+        taken = jnp.zeros_like(bits[0])
+        for length in range(1, sides + 1):
+            taken += bits[(first + sign * (length - 1) - way) % sides]
+            word = take(paths, (way * most + corners[first]) * words + (taken >> 5))
+            weight = shares[first] * shares[(first + sign * length) % sides] / 2**length
+            own += weight * (word >> (taken & 31) & 1)
+    return own
 
 
-def _splat_in_turn(size: int, corners: Array, shares: Array, rows: Rows) -> Array:
+def _paths(links: Int[Array, "d+1 vertices"]) -> Int[Array, "vertices words"]:
+    """Set a bit for each set of directions that, taken in order, meets only vertices that exist."""
+    paths = (jnp.arange(links.shape[1]) > 0).astype(np.int32)[:, None]
+    for done, link in enumerate(links[::-1]):
+        further = take(paths, link)
+        paths = fusion_barrier(
+            paths | further << 2**done if done < 5 else jnp.hstack([paths, further])
+        )
+    return paths
+
+
+def _splat(size: int, corners: Array, shares: Array, rows: Rows) -> Float[Array, "size k"]:
+    return scatter_sum(shares[..., None] * rows[:, None], corners, size)
+
+
+def _splat_in_turn(size: int, corners: Array, shares: Array, rows: Rows) -> Float[Array, "size k"]:
     """The CPU compiles a loop over short rows as one function, five times faster than a scatter."""
     if rows.shape[1] > MAX_SPLATTED:
         parts = jnp.split(rows, np.arange(MAX_SPLATTED, rows.shape[1], MAX_SPLATTED), axis=1)
@@ -156,11 +178,11 @@ def _splat_in_turn(size: int, corners: Array, shares: Array, rows: Rows) -> Arra
     at = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 
     def add(number: Array, values: Array) -> Array:
-        corner, row = at(ends, number), at(rows, lax.div(number, np.int32(len(corners))))
+        corner, row = at(ends, number), at(rows, lax.div(number, np.int32(corners.shape[1])))
         row = at(values, corner) + at(weights, number) * row
         return lax.dynamic_update_index_in_dim(values, row, corner, 0, allow_negative_indices=False)
 
-    ends, weights = corners.T.ravel(), shares.T.ravel()
+    ends, weights = corners.ravel(), shares.ravel()
     values = varying_alike((jnp.zeros((size, rows.shape[1]), rows.dtype), rows, ends))[0]
     return lax.fori_loop(np.int32(0), np.int32(len(ends)), add, values)
 

@@ -51,13 +51,19 @@ class Separable(Filter):
         return cls(features, [jnp.exp(-(line[1:] ** 2).sum(axis=1) / 2) for line in lines], axes)
 
     def sums(self, rows: Rows) -> Rows:
-        total = rows
-        for (length, stride, radius), taps in zip(self.axes, self.taps):
+        margins = [(axis.radius,) * 2 for axis in self.axes] + [(0, 0)]
+        total = jnp.pad(rows.reshape(*(axis.length for axis in self.axes), -1), margins)
+        lengths = list(total.shape)
+        for number, ((length, _, radius), taps) in enumerate(zip(self.axes, self.taps)):
             # With the inner axes merged, every shift is a long and contiguous slice.
-            step = stride * rows.shape[1]
-            total = total.reshape(-1, length * step)
-            padded = fusion_barrier(jnp.pad(total, ((0, 0), (radius * step,) * 2)))
-            shifted = [padded[:, i * step : (i + length) * step] for i in range(2 * radius + 1)]
+            step = math.prod(lengths[number + 1 :])
+            lines = fusion_barrier(total).reshape(-1, lengths[number] * step)
+            if not number:  # whose rows are for threads to share
+                lines, step = lines.reshape(-1, step), 1
+            shifted = [
+                lax.slice_in_dim(lines, i * step, (i + length) * step, axis=min(number, 1))
+                for i in range(2 * radius + 1)
+            ]
             pairs = zip(taps, shifted[radius + 1 :], reversed(shifted[:radius]))
-            total = fusion_barrier(sum((tap * (a + b) for tap, a, b in pairs), shifted[radius]))
-        return total.reshape(rows.shape) - rows
+            total = sum((tap * (a + b) for tap, a, b in pairs), shifted[radius])
+        return fusion_barrier(total).reshape(rows.shape) - rows
