@@ -247,6 +247,11 @@ class Interaction(Module):
         """Return None to leave the sum, or the maximum, to enumeration or contraction."""
         return None
 
+    @property
+    def least_width(self) -> int:
+        """Return a lower bound on the treewidth, which can save the search for a plan."""
+        return 0
+
     def cross_energy(
         self, left: Float[Array, "a p"], right: Float[Array, "b q"]
     ) -> Float[Array, "a b"]:

@@ -11,12 +11,21 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from mfjax.arrays import Scalar, einsum, finite_part, inner, log_sum_exp, max_rows, take
+from mfjax.arrays import (
+    Scalar,
+    einsum,
+    finite_part,
+    inner,
+    log_sum_exp,
+    matmul,
+    max_rows,
+    safe_log,
+    take,
+)
 from mfjax.interactions.edge_messages import (
     Send,
     Table,
     common_weight,
-    through_product,
     through_table,
 )
 from mfjax.interactions.messages import SUM_PRODUCT
@@ -79,15 +88,15 @@ def _summed_jvp(primals: tuple, tangents: tuple) -> tuple[Sums, Sums]:
     return sums, changes._replace(log_z=sum(map(inner, sums.slopes, tangents[0])))
 
 
-def _passes(chain: Chain, send: Send) -> tuple[Scalar, Array, Array]:
-    (behind, log_z), (ahead, _) = chain.messages(send, False), chain.messages(send, True)
-    logs = jnp.stack([behind + ahead, behind, ahead]) + chain.own
-    logs -= finite_part(log_sum_exp(jnp.moveaxis(logs, -1, 0)))[..., None]
-    return log_z, jnp.exp(logs[0]), jnp.stack([logs[1], jnp.roll(logs[2], -1, axis=0)])
-
-
 def _general_sums(chain: Chain) -> Sums:
-    log_z, marginals, cavities = _passes(chain, partial(through_table, SUM_PRODUCT))
+    send = partial(through_table, SUM_PRODUCT)
+    (behind, log_z), (ahead, _) = chain.messages(send, False), chain.messages(send, True)
+
+    def normalised(heard: Sites) -> Sites:
+        return (logs := chain.own + heard) - finite_part(log_sum_exp(logs.T))[:, None]
+
+    marginals = jnp.exp(normalised(behind + ahead))
+    cavities = jnp.stack([normalised(behind), jnp.roll(normalised(ahead), -1, axis=0)])
 
     def edges(table: Table, weights: Array) -> Scalar:
         def block(weights: Array, first: Array, second: Array) -> Array:
@@ -100,20 +109,38 @@ def _general_sums(chain: Chain) -> Sums:
 
 
 def _quick_sums(chain: Chain) -> Sums:
-    """With one weight on all the edges, as in a CRF on sequences, every sum is a matrix product."""
-    _, weights, table = chain
-    weight, is_common = common_weight(table, weights)
+    weight, is_common = common_weight(chain.table, chain.weights)
+    return lax.cond(is_common, partial(_by_products, weight), _general_sums, chain)
 
-    def by_products() -> Sums:
-        log_z, marginals, cavities = _passes(chain, partial(through_product, weight))
-        (first, second), odds = jnp.exp(cavities), jnp.exp(weight * (table - table.max()))
-        totals, joined, apart = (
-            (einsum("na,ab->nb", first, matrix) * second).sum(axis=1)
-            for matrix in (odds, odds * table, table)
-        )
-        totals = jnp.where(totals == 0, 1, totals)
-        by_table = odds * einsum("na,nb->ab", first * (weights / totals)[:, None], second)
-        by_weight = jnp.where(weights == 0, apart, joined / totals)
-        return Sums(log_z, cavities, Chain(marginals, by_weight, by_table))
 
-    return lax.cond(is_common, by_products, partial(_general_sums, chain))
+def _by_products(weight: Scalar, chain: Chain) -> Sums:
+    """With one weight on all the edges, as in a CRF on sequences, a step is a matrix product."""
+    own, weights, table = chain
+    peaks, top = finite_part(own.max(axis=1)), table.max()
+    local, odds = jnp.exp(own - peaks[:, None]), jnp.exp(weight * (table - top))
+
+    def passed(odds: Table, weights: Array, backwards: bool) -> Sites:
+        def step(heard: Array, site: tuple[Array, Array]) -> tuple[Array, Array]:
+            cavity = site[0] * heard
+            cavity /= _nonzero(cavity.sum())
+            return jnp.where(site[1] == 0, 1, matmul(cavity, odds)), heard
+
+        first = jnp.ones_like(local[0] + weights[0] + odds[0])
+        return lax.scan(step, first, (local, weights), reverse=backwards)[1]
+
+    behind, ahead = passed(odds, weights, False), passed(odds.T, jnp.roll(weights, 1), True)
+    first, second = local * behind, jnp.roll(local * ahead, -1, axis=0)
+    log_z = jnp.sum(safe_log(sums := first.sum(axis=1)) + peaks + top * weights)
+    first, second = first / _nonzero(sums)[:, None], second / _nonzero(second.sum(axis=1))[:, None]
+    totals, joined, apart = (
+        (einsum("na,ab->nb", first, matrix) * second).sum(axis=1)
+        for matrix in (odds, odds * table, table)
+    )
+    by_table = odds * einsum("na,nb->ab", first * (weights / _nonzero(totals))[:, None], second)
+    by_weight = jnp.where(weights == 0, apart, joined / _nonzero(totals))
+    marginals = first * ahead / _nonzero((first * ahead).sum(axis=1))[:, None]
+    return Sums(log_z, jnp.log(jnp.stack([first, second])), Chain(marginals, by_weight, by_table))
+
+
+def _nonzero(totals: Array) -> Array:
+    return jnp.where(totals == 0, 1, totals)

@@ -20,7 +20,7 @@ Logs = Float[Array, "k ..."]
 Send = Callable[[Table, Array, Logs], Logs]
 
 RADII = (0, 3, 7, 15)  # of the bands that are compiled
-WIDEST = 60.0  # range of a log-table whose exp loses nothing in float32
+WIDEST = 35.0  # range of a log-table, up to which what underflows in float32 cannot matter
 
 
 def through_table(semiring: Semiring, table: Table, weights: Array, cavity: Logs) -> Logs:

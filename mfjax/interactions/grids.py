@@ -28,8 +28,10 @@ from mfjax.solve.choice import Chooser
 
 Labels = Int[Array, "rows columns"]
 
-PASSES, MAX_ROUNDS = 4, 25  # over rows and columns in a round, which ends with a state and a bound
-CLOSE = 1e-3  # gap, or gain in a round, as a share of what the couplings cost
+PASSES = 8  # over the rows and the columns in a round, which ends with a state and a bound
+MAX_ROUNDS = 25
+# The gap to stop at, as a share of what the couplings cost. A smaller grid can go further.
+CLOSE, LARGE = 5e-3, 2**20
 
 
 class Grid(NamedTuple):
@@ -49,6 +51,23 @@ class Grid(NamedTuple):
         for axis, weights in enumerate((self.down, self.across)):
             total += weights * self.table[labels, jnp.roll(labels, -1, axis)]
         return total.sum()
+
+    def decoded(self, ahead: Sites) -> Labels:
+        """Choose each label given those above and to its left, an antidiagonal at a time."""
+        (height, width), logs = self.down.shape, (self.own + ahead).mT
+        rows = jnp.arange(height, dtype="int32")
+
+        def step(before: Array, diagonal: Array) -> tuple[Array, Array]:
+            columns = (diagonal - rows) % width
+            above = self.down[rows - 1, columns, None] * take(self.table, jnp.roll(before, 1))
+            left = self.across[rows, columns - 1, None] * take(self.table, before)
+            return (
+                chosen := (logs[rows, columns] + above + left).argmax(axis=1).astype("int32")
+            ), chosen
+
+        first = varying_alike((0 * rows, self))[0]
+        diagonals = lax.scan(step, first, jnp.arange(height + width - 1, dtype="int32"))[1]
+        return diagonals[rows[:, None] + jnp.arange(width), rows[:, None]]
 
     def improved(self, send: Send, labels: Labels, parity: int) -> Labels:
         """Give every other column its best labels."""
@@ -105,14 +124,14 @@ def _descended(grid: Grid, send: Send) -> tuple[Labels, Scalar]:
         halves = [Chain(grid.own / 2 + shift, grid.down, grid.table)]
         halves += [Chain(turned.own / 2 - transposed(shift), turned.down, grid.table)]
         bound = sum(half.messages(send, True)[1].sum() for half in halves)
-        labels = Chain(grid.own + beside, grid.down, grid.table).chosen(below, Chooser())
+        labels = grid.decoded(below + transposed(right))
         for lines in turned, grid:
             labels = lines.improved(send, lines.improved(send, labels.T, 0), 1)
         found = grid.log_weight(labels)
         labels, best = select(found > old.log_weight, (labels, found), (old.labels, old.log_weight))
         bound = jnp.minimum(bound, old.bound)
-        close = CLOSE * (ceiling - best)
-        running = (bound - best > close) & (best - old.log_weight + old.bound - bound > close)
+        close = CLOSE * min(1, grid.own.size / LARGE) * (ceiling - best)
+        running = (bound - best > close) & (best - old.log_weight + old.bound - bound > close / 2)
         return _Round((below, right, beside), labels, best, bound, running, old.count + 1)
 
     zero, far = jnp.zeros_like(grid.own), jnp.array(jnp.inf, grid.own.dtype)
@@ -121,10 +140,4 @@ def _descended(grid: Grid, send: Send) -> tuple[Labels, Scalar]:
     last = lax.while_loop(
         lambda r: r.running & (r.count < MAX_ROUNDS), one_round, varying_alike((start, grid))[0]
     )
-    import os
-
-    if os.environ.get("DBG"):
-        __import__("jax").debug.print(
-            "{} {} {} {}", last.count, last.log_weight, last.bound, ceiling
-        )
     return last.labels, last.bound

@@ -91,6 +91,12 @@ class WeightedTable(Interaction):
         return ExactEngine(math.log2(self.table_entries), entries, _chain_sums, _chain_choice)
 
     @property
+    def least_width(self) -> int:
+        if not (diagonals := self.graph.diagonals) or not (shape := diagonals.grid_shape):
+            return 0
+        return min(shape) - (2 * math.prod(shape) - sum(shape) - self.w.size)
+
+    @property
     def has_relaxation(self) -> bool:
         return bool(self.graph.diagonals and self.graph.diagonals.grid_shape)
 

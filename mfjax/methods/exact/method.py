@@ -12,7 +12,7 @@ from mfjax.errors import TooLargeError, UnsupportedError
 from mfjax.interactions.base import ExactEngine
 from mfjax.methods.base import Method, Result, Start
 from mfjax.methods.contraction.engine import Contraction
-from mfjax.methods.contraction.plan import find_plan
+from mfjax.methods.contraction.plan import HOPELESS, find_plan
 from mfjax.methods.exact import spins
 from mfjax.models.base import Model, Outline
 from mfjax.models.problem import Evidence, Problem
@@ -106,6 +106,10 @@ def _engine(outline: Outline, observed: frozenset[int], maximise: bool, most: in
     if couplings.IS_COMPLETE and (size - len(observed) > MAX_DENSE or has_spins and not observed):
         return best
     if best.log2_work <= math.log2(SLIGHT_WORK) or couplings.table_entries > MAX_TABLES:
+        return best
+    if (couplings.least_width - len(observed)) * math.log2(
+        outline.variables.state_counts.min()
+    ) > math.log2(HOPELESS):
         return best
     try:
         wiring = wiring_of(outline)
