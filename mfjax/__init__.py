@@ -9,8 +9,8 @@ lazy from mfjax.interactions.sums import Sum
 lazy from mfjax.interactions.system import System
 lazy from mfjax.io import load, save
 lazy from mfjax.io.alignment import load_alignment
+lazy from mfjax.io.evidence import load_evidence
 lazy from mfjax.io.table import load_table
-lazy from mfjax.io.uai_queries import load_evidence
 lazy from mfjax.learning.fitting import fit
 lazy from mfjax.learning.inversion import invert
 lazy from mfjax.learning.likelihood import log_likelihood, pseudo_log_likelihood

@@ -43,7 +43,8 @@ def infer(
         model: The distribution, or a batch of them.
         method: The approximation, such as `TAP()`. By default it is exact if that is cheap.
             Otherwise each member goes on to costlier methods until an answer passes a test.
-        evidence: Observed values (..., N) in the model's coding, and NaN for the rest.
+        evidence: Observed values (..., N) in the model's coding, and NaN for the rest. Or states by
+            name: a dictionary, or a data frame with a row for each member.
         init: Where to start: an earlier result, or means.
         tol: How closely the equation must hold: 1e-5 in float32 and 1e-10 in float64 by default.
         max_steps: When to give up: by default after 5,000 steps, or 10,000 of belief propagation.
@@ -65,7 +66,7 @@ def infer(
     result = solve_batch(method, chosen, request)
     if not isinstance(solver, Unrolled):
         warn_of_failures(result.converged, method, result, STOPPING)
-    return result
+    return result.replace(naming=model.naming)
 
 
 def solve_batch(method: Method, solver: Solver, request: Request) -> Result:

@@ -1,7 +1,7 @@
 """The most probable state."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from mfjax.methods.exact.method import Exact
 from mfjax.methods.search.combined import default_search, search, search_entries
 from mfjax.models.base import Model
 from mfjax.models.problem import Problem, as_evidence
+from mfjax.naming import Naming
 from mfjax.solve.choice import Chooser
 
 
@@ -31,11 +32,24 @@ class Mode:
         state: The best state, in the model's coding. NaN if no possible one was found.
         log_weight: ln (Z p) of that state, with the offset; -inf if there is none.
         bound: No state has a higher log-weight. It equals `log_weight` if the state is proven best.
+
+    `best["name"]` gives a variable's state by its label, and `to_frame()` all of them.
     """
 
     state: Float[Array, "*batch n"]
     log_weight: Float[Array, " *batch"]
     bound: Float[Array, " *batch"]
+    naming: Naming = dataclasses.field(default=None, repr=False, metadata={"static": True})  # type: ignore[assignment]
+
+    __iter__ = None
+
+    def __getitem__(self, name: str | int) -> Any:
+        """Return a variable's state, by their names."""
+        return self.naming.state(self.state, self.naming.place(name))
+
+    def to_frame(self) -> Any:
+        """Return the states in pandas, with a row for each member."""
+        return self.naming.state_frame(self.state)
 
 
 def mode(model: Model, method: Method | None = None, evidence: ArrayLike | None = None) -> Mode:
@@ -46,7 +60,8 @@ def mode(model: Model, method: Method | None = None, evidence: ArrayLike | None 
         method: By default `Exact()` where that is affordable, and else a search by annealing, which
             `Gibbs(seed, chains, sweeps)` can make longer. Any other method gives the state that it
             favours, improved one variable at a time. `Bethe()` is then max-product.
-        evidence: Observed values (..., N) in the model's coding, and NaN for the rest.
+        evidence: Observed values (..., N) in the model's coding, and NaN for the rest. Or states by
+            name: a dictionary, or a data frame with a row for each member.
 
     There is no derivative. If no possible state is found, a plain call warns.
     """
@@ -75,7 +90,7 @@ def mode(model: Model, method: Method | None = None, evidence: ArrayLike | None 
             + "Check that the parameters are finite and the evidence is possible"
             + ("." if isinstance(method, Exact) else "; then pass Gibbs(sweeps=10_000).")
         )
-    return best
+    return dataclasses.replace(best, naming=model.naming)
 
 
 class _Maximising(Query):

@@ -27,6 +27,7 @@ except ImportError:
     raise ImportError("Plots need Matplotlib. Install it with `pip install matplotlib`.") from None
 
 MAX_NAMES, LONGEST_NAME = 40, 24
+AS_TEXT: Any = {"parse_math": False, "fontsize": "small"}  # whatever dollar signs a name holds
 
 
 def error_by_order(
@@ -67,6 +68,22 @@ def marginals(axes: Axes, result: Result) -> None:
     axes.figure.colorbar(image, ax=axes, label="probability")
     axes.set(xlabel="variable", ylabel="state", title=_label(result))
     _whole_ticks(axes)
+    if result.naming.names and len(values) <= MAX_NAMES:
+        axes.set_xticks(range(len(values)), _as_text(result.naming.names), rotation=90, **AS_TEXT)
+    if result.naming.labels and len(values) <= MAX_NAMES:
+        for place, row in enumerate(result.naming.labels):
+            for state, label in enumerate(_as_text(row)):
+                colour = "white" if values[place, state] > 0.6 else "black"
+                axes.text(
+                    place,
+                    state,
+                    label,
+                    color=colour,
+                    rotation=90,
+                    ha="center",
+                    va="center",
+                    **AS_TEXT,
+                )
 
 
 def couplings(axes: Axes, model: Ising | Potts) -> None:
@@ -81,10 +98,8 @@ def couplings(axes: Axes, model: Ising | Potts) -> None:
     axes.figure.colorbar(image, ax=axes, label="coupling" if w.ndim == 2 else "norm of the table")
     _whole_ticks(axes)
     if model.names and model.size <= MAX_NAMES:
-        # A name is text, whatever dollar signs or control characters it holds.
-        names = ["".join(filter(str.isprintable, name))[:LONGEST_NAME] for name in model.names]
-        axes.set_xticks(range(len(w)), names, rotation=90, parse_math=False, fontsize="small")
-        axes.set_yticks(range(len(w)), names, parse_math=False, fontsize="small")
+        axes.set_xticks(range(len(w)), _as_text(model.names), rotation=90, **AS_TEXT)
+        axes.set_yticks(range(len(w)), _as_text(model.names), **AS_TEXT)
 
 
 def moments(axes: Axes, data: ArrayLike, samples: ArrayLike) -> None:
@@ -158,6 +173,10 @@ def leaves(axes: Axes, mean: Sequence[float], methods: Sequence[Method], w: Any 
         axes.plot(found.mean[:, 0], found.moments[:, 0, 1], label=method.name, **style)
     axes.set(xlabel="⟨s₁⟩", ylabel="⟨s₁s₂⟩")
     axes.legend(frameon=False)
+
+
+def _as_text(names: Sequence[str]) -> list[str]:
+    return ["".join(filter(str.isprintable, name))[:LONGEST_NAME] for name in names]
 
 
 def _coding(rows: np.ndarray) -> list[int] | None:

@@ -56,6 +56,11 @@ def errors_of(
         is_forest = method.core == Bethe() and model.outline.couplings.is_forest
         return is_forest or isinstance(method.core, Exact)
 
+    if not model.outline.couplings.is_listed:
+        raise ValueError(
+            f"Only Naive() applies to so large a {model.outline.name}, so there is no second "
+            "opinion. Estimate the error on a smaller one, such as a part of the image."
+        )
     opinion = next((result for result in results if is_exact(result.method)), None)
     if opinion is None:
         method, solver, request = prepare(model, second_opinion(model.outline, budget), evidence)

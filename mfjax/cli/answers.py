@@ -18,7 +18,7 @@ def plain(values: Any) -> Any:
 
 
 def names_of(model: Model) -> dict[str, Sequence]:
-    return {text: value for text in ("names", "labels") if (value := getattr(model, text, None))}
+    return {text: value for text in ("names", "labels") if (value := getattr(model, text))}
 
 
 def as_arrays(result: Result, error: Any) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def as_object(result: Result, error: Any, model: Model) -> dict[str, Any]:
 
 def as_text(result: Result, error: Any, model: Model) -> str:
     lines = [f"model      {model!r}", f"method     {result.method.name}"]
-    names, labels = (getattr(model, text, None) for text in ("names", "labels"))
+    names, labels = model.names, model.labels
     for index in np.ndindex(result.log_z.shape):
         if index:
             lines += ["", f"member     {', '.join(map(str, index))}"]

@@ -22,9 +22,14 @@ app = typer.Typer(
 
 ModelFile = Annotated[
     Path,
-    typer.Argument(metavar="MODEL", help="A .uai, .LG, .fg or .npz file; text may be gzipped."),
+    typer.Argument(
+        metavar="MODEL", help="A .uai, .LG, .fg, .bif or .npz file; text may be gzipped."
+    ),
 ]
-Evidence = Annotated[Path | None, typer.Option(metavar="FILE", help="A UAI evidence file.")]
+Evidence = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="States by name, in .json or .csv; or UAI evidence."),
+]
 Tol = Annotated[float | None, typer.Option(help="How closely the equation must hold.")]
 MaxSteps = Annotated[int | None, typer.Option(help="When to give up.")]
 Plot = Annotated[

@@ -12,7 +12,9 @@ from mfjax.cli.session import DONE, NOT_CONVERGED, complain
 from mfjax.failures import OUT_OF_RANGE
 from mfjax.inference import infer
 from mfjax.io import load
-from mfjax.io.uai_queries import format_mar, format_pr, load_evidence
+from mfjax.io.evidence import load_evidence
+from mfjax.io.npz import text_arrays
+from mfjax.io.uai_queries import format_mar, format_pr
 from mfjax.methods.base import Method, Result
 from mfjax.methods.compatibility import method_named
 from mfjax.methods.default.choice import default_method
@@ -58,7 +60,12 @@ def run(path: Path, evidence_path: Path | None, request: Request, outputs: Outpu
     if result.contradiction.all() and result.log_z.size:
         raise contradiction(path, evidence_path)
     # The arrays mark the members that failed. The other files could not.
-    write_together((outputs.arrays, lambda file: np.savez(file, **as_arrays(result, error))))
+    write_together(
+        (
+            outputs.arrays,
+            lambda file: np.savez(file, **as_arrays(result, error), **text_arrays(model)),
+        )
+    )
     if result.converged.all():
         write_together(
             (outputs.pr, lambda file: file.write(format_pr(result).encode())),
@@ -96,9 +103,8 @@ def _solve(
     def solve(problem: Problem) -> tuple[Result, Any]:
         (model, evidence), budget = problem[:2], None if method else request.budget
         result = infer(model, method, evidence, budget=budget, **options)  # type: ignore[arg-type]
-        error = (
-            errors_of([result], model, evidence, request.budget)[0] if request.estimate else None
-        )
+        estimates = request.estimate and model.outline.couplings.is_listed
+        error = errors_of([result], model, evidence, request.budget)[0] if estimates else None
         return result.replace(factor_marginals=None, messages=None), error
 
     problem = Problem(model, evidence)

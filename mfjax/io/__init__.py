@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from mfjax.io import fg, npz, uai
+from mfjax.io import bif, fg, npz, uai
 from mfjax.io.files import naming, replacing
 from mfjax.io.kinds import MODEL, require_kind
 from mfjax.models.base import Model
@@ -21,15 +21,16 @@ TEXT = {
     ".uai": Format(uai.read, uai.write),
     ".lg": Format(partial(uai.read, logs=True), partial(uai.write, logs=True)),
     ".fg": Format(fg.read, fg.write),
+    ".bif": Format(bif.read, bif.write),
 }
 FORMATS = {".npz": Format(npz.read, npz.write)} | TEXT | {f"{k}.gz": v for k, v in TEXT.items()}
 
 
 def load(path: str | PathLike) -> Model:
-    """Read a model from .npz, .uai, .LG or .fg; all but the first may be gzipped.
+    """Read a model from .npz, .uai, .LG, .fg or .bif; all but the first may be gzipped.
 
     A UAI file that is binary, pairwise and free of zeros gives a `SparseIsing`, whose spin -1 is
-    the file's state 0. Any other UAI or .fg file gives a `FactorGraph`.
+    the file's state 0. Any other text gives a `FactorGraph`, which from a .bif has names.
     """
     path = Path(path)
     with naming(path):

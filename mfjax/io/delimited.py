@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mfjax.learning.cells import OTHER, number_in
+from mfjax.cells import OTHER, number_in
 
 SEPARATORS = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma", " ": "space", "": "none"}
 TELLING_ROWS = 1000  # that a header is compared with

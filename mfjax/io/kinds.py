@@ -13,7 +13,10 @@ class Kind(NamedTuple):
 
 
 MODEL = Kind(
-    "a model", ".npz .uai .lg .fg", r"^(SPARSE)?(MARKOV|BAYES)\s+\d", "`mfjax infer`, or mf.load"
+    "a model",
+    ".npz .uai .lg .fg .bif",
+    r"^(SPARSE)?(MARKOV|BAYES)\s+\d",
+    "`mfjax infer`, or mf.load",
 )
 TABLE = Kind("a table", ".csv .tsv .npy", r"(?!)", "`mfjax fit`, or mf.load_table")
 ALIGNMENT = Kind(

@@ -14,6 +14,7 @@ from mfjax.interactions.dense_tables import as_matrix
 from mfjax.io.files import array_errors
 from mfjax.models.base import Model
 from mfjax.models.checks import asymmetry
+from mfjax.models.dense_crf import DenseCRF
 from mfjax.models.factor_graph import FactorGraph
 from mfjax.models.higher_order_ising import HigherOrderIsing
 from mfjax.models.ising import Ising
@@ -22,6 +23,8 @@ from mfjax.models.matchings import Matchings
 from mfjax.models.potts import Potts
 from mfjax.models.rbm import RBM
 from mfjax.models.sparse_ising import SparseIsing
+from mfjax.models.sparse_potts import SparsePotts
+from mfjax.naming import padded_labels
 from mfjax.solve.memory import first_where, is_streamed, require_memory, stays_on_host
 from mfjax.structure.listing import Listing
 
@@ -35,10 +38,11 @@ PLAIN: dict[type[Model], tuple[str, ...]] = {
     HigherOrderIsing: ("h", "offset"),
     FactorGraph: ("cardinalities", "offset"),
     Potts: ("h", "w", "offset"),
+    SparsePotts: ("h", "edges", "w", "compatibility", "offset"),
+    DenseCRF: ("h", "w", "normalize", "offset"),
     RBM: ("visible_bias", "hidden_bias", "w", "offset"),
     Matchings: ("weights", "perfect", "offset"),
 }
-TEXT = ("names", "labels")  # stored where a model has them
 
 
 def write(model: Model, file: IO[bytes]) -> None:
@@ -49,9 +53,12 @@ def write(model: Model, file: IO[bytes]) -> None:
         )
     arrays: dict[str, Any] = {name: getattr(model, name) for name in PLAIN[kind]}
     groups: Any = []
-    arrays |= {name: text for name in TEXT if (text := getattr(model, name, None))}
+    arrays |= text_arrays(model)
     if isinstance(model, HigherOrderIsing):
         groups = model.terms
+    elif isinstance(model, DenseCRF):
+        arrays |= {f"features_{place}": array for place, array in enumerate(model.features)}
+        arrays |= {} if model.compatibility is None else {"compatibility": model.compatibility}
     elif isinstance(model, FactorGraph):
         groups = zip(model.listing.stacks, model.stacked_tables)
         arrays["entries"] = model.listing.entries
@@ -62,6 +69,11 @@ def write(model: Model, file: IO[bytes]) -> None:
     arrays |= _as_meant(kind, arrays)
     _build(kind, arrays)  # what would be refused on loading is refused now
     np.savez(file, format_version=FORMAT_VERSION, kind=kind.__name__, **arrays)
+
+
+def text_arrays(model: Model) -> dict[str, Any]:
+    labels = {"labels": padded_labels(model.labels)} if model.labels else {}
+    return labels | ({"names": model.names} if model.names else {})
 
 
 def read(path: Path) -> Model:
@@ -88,6 +100,8 @@ def read(path: Path) -> Model:
 
 def _as_meant(kind: type[Model], arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """An optimizer can leave `w` asymmetric, and the model then counts its symmetric part."""
+    if kind is DenseCRF and (table := arrays.get("compatibility", np.zeros(0))).ndim > 1:
+        return arrays | {"compatibility": (table + table.mT) / 2}
     if kind not in (Ising, Potts) or (w := arrays["w"]).ndim < kind.RANKS["w"]:
         return arrays
     turned = w.mT if kind is Ising else w.swapaxes(-4, -3).mT
@@ -101,14 +115,20 @@ def _build(kind: type[Model], arrays: dict[str, np.ndarray]) -> Model:
     return kind(**{name: arrays[name] for name in PLAIN[kind]}, **_lists(kind, arrays))
 
 
-def _lists(kind: type[Model], arrays: dict[str, np.ndarray]) -> dict[str, list]:
+def _lists(kind: type[Model], arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    text = {name: arrays[name].tolist() for name in ("names", "labels") if name in arrays}
     if kind in (Ising, Potts):
-        return {name: arrays[name].tolist() for name in TEXT if name in arrays}
+        return text
+    if kind is DenseCRF:
+        features = [arrays[f"features_{m}"] for m in range(arrays["w"].shape[-1])]
+        return {"features": features, "compatibility": arrays.get("compatibility")}
     count = sum(name.startswith(("indices_", "values_")) for name in arrays)
     groups = [(arrays[f"indices_{k}"], arrays[f"values_{k}"]) for k in range((count + 1) // 2)]
     if kind is FactorGraph:
         listing = Listing.of(0, arrays["entries"], *(scopes for scopes, _ in groups))
-        return {"factors": listing.unstacked([tables for _, tables in groups])}
+        if "labels" in text:
+            text["labels"] = [row[:k] for row, k in zip(text["labels"], arrays["cardinalities"])]
+        return text | {"factors": listing.unstacked([tables for _, tables in groups])}
     return {"terms": groups} if kind is HigherOrderIsing else {}
 
 
@@ -146,7 +166,9 @@ def _mapped(path: Path, member: zipfile.ZipInfo) -> np.ndarray | None:
 def _check_finite(kind: type[Model], arrays: dict[str, np.ndarray]) -> None:
     for name, array in arrays.items():
         if array.dtype.kind == "f":
-            may_forbid = kind is FactorGraph or (kind, name) == (Potts, "h")
+            may_forbid = kind is FactorGraph or (
+                kind in (Potts, SparsePotts, DenseCRF) and name == "h"
+            )
             place = first_where(partial(_is_wrong, may_forbid), array, 0)
             if place is not None:
                 raise ValueError(

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from mfjax.cells import mapped, meaning, number_in
 from mfjax.errors import TooLargeError
 from mfjax.io.delimited import Sheet, option, read_sheet
 from mfjax.io.files import array_errors, naming, opened, read_whole
 from mfjax.io.kinds import TABLE, require_kind
-from mfjax.learning.cells import mapped, meaning, number_in
 from mfjax.learning.data import Source, Table, tabulate
 
 MAX_ARRAY_BYTES = 2**29

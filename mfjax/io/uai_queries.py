@@ -1,13 +1,12 @@
 """The UAI competition's evidence files, and its PR, MAR and MAP answers."""
 
 import math
-from os import PathLike
 from pathlib import Path
 
 import numpy as np
 from jaxtyping import Float
 
-from mfjax.io.files import naming, read_text
+from mfjax.io.files import read_text
 from mfjax.io.potentials import line
 from mfjax.io.words import Words
 from mfjax.methods.base import Result
@@ -17,24 +16,17 @@ from mfjax.solve.memory import require_memory
 Sample = list[tuple[int, int]]
 
 
-def load_evidence(path: str | PathLike, model: Model) -> Float[np.ndarray, "*samples n"]:
-    """Read a UAI evidence file into the model's coding, with NaN where nothing is observed.
+def read_evidence(path: Path, model: Model) -> Float[np.ndarray, "samples n"]:
+    states = blank_evidence(len(samples := _samples(read_text(path))), model)
+    for row, sample in zip(states, samples):
+        for variable, state in sample:
+            _observe(row, variable, state, model.state_counts)
+    return model.variables.coded(states)  # type: ignore[return-value]
 
-    One sample gives the shape (N,), and several give (samples, N).
-    """
-    with naming(Path(path)):
-        samples = _samples(read_text(Path(path)))
-        require_memory(
-            8 * len(samples) * model.size,
-            f"Evidence of {len(samples):,} samples",
-            "Split the file.",
-        )
-        states = np.full((len(samples), model.size), np.nan)
-        for row, sample in zip(states, samples):
-            for variable, state in sample:
-                _observe(row, variable, state, model.state_counts)
-    low, high = model.variables.coding
-    return low + (high - low) * (states[0] if len(states) == 1 else states)
+
+def blank_evidence(count: int, model: Model) -> Float[np.ndarray, "count n"]:
+    require_memory(16 * count * model.size, f"Evidence of {count:,} samples", "Split the file.")
+    return np.full((count, model.size), np.nan)
 
 
 def format_pr(result: Result) -> str:

@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 
+from mfjax.cells import mapped, number_in, numbered
 from mfjax.learning import strays
-from mfjax.learning.cells import mapped, number_in, numbered
 from mfjax.learning.repeats import row_counts
 
 MAX_CATEGORIES = 64

@@ -26,6 +26,8 @@ from mfjax.models.rbm import RBM
 from mfjax.pytree import Module
 from mfjax.solve.devices import shard_rows
 
+MAX_RESPONSE = 2**13  # states, past which their covariance is too costly to be the default
+
 
 class Estimate(NamedTuple):
     loss: Float[Array, ""]  # whose gradient is the direction to learn in
@@ -203,7 +205,9 @@ def choose_objective(kind: str | None, model: Model, method: Method, gaps: bool)
         return (LayeredChains if isinstance(model, RBM) else PersistentChains)(method, gaps)
     if isinstance(model, RBM) and isinstance(method, Plefka):
         return Relaxation(method, gaps)
-    return (LinearResponse if responds and kind != "likelihood" else Objective)(method, gaps)
+    is_small = len(model.variables.owner) <= MAX_RESPONSE
+    by_moments = kind == "moments" or kind is None and responds and is_small
+    return (LinearResponse if by_moments else Objective)(method, gaps)
 
 
 def _completed(key: Array, problem: Problem, rows: Rows) -> Rows:

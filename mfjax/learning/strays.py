@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from mfjax.arrays import first_true
-from mfjax.learning.cells import OTHER
+from mfjax.cells import OTHER
 
 BINARY_CODINGS = {0, 1}, {-1, 1}, {1, 2}
 MISSING_NUMBER = re.compile(r"-\d+|9+|9+[678]|([678])\1+")

@@ -113,7 +113,8 @@ def train(
             a rate that falls from `learning_rate` to 0 over `steps`.
         steps: How many updates to make.
         objective: "likelihood", or "moments" to match those of linear response. The latter is the
-            default for mean field methods on pairwise models with nothing hidden.
+            default for mean field methods on pairwise models with nothing hidden, up to 8,192 spins
+            or states in all.
         batch_size: Rows drawn for each step. By default all; 100 for `Gibbs`, and for an `RBM`
             under a Plefka method.
         weights: How often each row counts: the same as that many copies of it.

@@ -15,6 +15,7 @@ from mfjax.arrays import Flag, Scalar, Vector, is_traced, standard_promotion
 from mfjax.errors import UnsupportedError
 from mfjax.models.base import Model, Outline
 from mfjax.models.problem import Evidence, Problem
+from mfjax.naming import Naming
 from mfjax.pytree import Module
 from mfjax.solve.batch import jacobian
 from mfjax.solve.implicit import Root
@@ -45,6 +46,8 @@ class Result:
         error: From `Gibbs` and the default, its own measure of the mean error of the marginals.
         log_z_error: From `Gibbs`, the standard error of `log_z`.
         stage: If the default took several methods, each member's place in `method.stages`.
+
+    `result["name"]` gives a variable's probabilities by state, and `to_frame()` all of them.
     """
 
     mean: Float[Array, "*batch n"]
@@ -60,6 +63,17 @@ class Result:
     error: Float[Array, " *batch"] = None  # type: ignore[assignment]
     log_z_error: Float[Array, " *batch"] | None = None
     stage: Int[Array, " *batch"] | None = None
+    naming: Naming = dataclasses.field(default=None, metadata={"static": True})  # type: ignore[assignment]
+
+    __iter__ = None
+
+    def __getitem__(self, name: str | int) -> dict[Any, Any]:
+        """Return the probability of each state of a variable, by their names."""
+        return self.naming.marginal(self.marginals, name)
+
+    def to_frame(self) -> Any:
+        """Return the marginals in pandas: a row for each state, or of a batch for each member."""
+        return self.naming.marginal_frame(self.marginals)
 
     def replace(self, **changes: Any) -> Self:
         return type(self)(**vars(self) | changes)

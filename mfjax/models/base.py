@@ -17,6 +17,7 @@ from mfjax.arrays import Scalar, in_current_precision, is_traced, standard_promo
 from mfjax.interactions.base import Interaction
 from mfjax.interactions.system import System
 from mfjax.models.checks import as_real, common_dtype, on_device
+from mfjax.naming import Labels, Naming
 from mfjax.solve.batch import batch_shape, map_sparingly
 from mfjax.solve.memory import require_memory
 from mfjax.variables.base import Variables
@@ -36,6 +37,8 @@ class Model:
 
     offset: Float[Array, " *batch"]
     structure: Any = None  # what the batch shares and that is not traced
+    names: tuple[str, ...] | None = None
+    labels: Labels | None = None
 
     def __init_subclass__(cls) -> None:
         if not hasattr(cls, "RANKS"):
@@ -128,6 +131,10 @@ class Model:
         return self.variables.state_counts
 
     @property
+    def naming(self) -> Naming:
+        return _naming(self.size, self.variables.coding, self.names, self.labels)
+
+    @property
     def visible_size(self) -> int:
         """The number of variables that data holds, which come first."""
         return self.size
@@ -200,7 +207,7 @@ class Model:
         if np.ptp(counts := self.state_counts):
             own = (np.flatnonzero(counts == k) for k in np.unique(counts))
             factors[:1] = [(i[:, None], stacks[0][..., i, : counts[i[0]]]) for i in own]
-        return FactorGraph(counts, factors, constant)
+        return FactorGraph(counts, factors, constant, self.names, self.labels)
 
     def replace(self, **changes: object) -> Self:
         """Return a copy with some arguments changed."""
@@ -221,6 +228,9 @@ class Model:
 
     def _describe(self) -> str:
         return f"{self.size:,} variables"
+
+
+_naming = lru_cache(32)(Naming)
 
 
 def _is_array(value: object) -> bool:

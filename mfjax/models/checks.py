@@ -1,6 +1,6 @@
 """Bring a model's arguments to arrays, or say what is wrong with them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from mfjax.arrays import is_sharded, is_traced
 from mfjax.interactions.dense import is_symmetric
+from mfjax.naming import Labels
 from mfjax.solve.memory import stays_on_host
 from mfjax.structure.base import as_indices
 from mfjax.structure.graph import Graph
@@ -34,6 +35,13 @@ def as_names(names: Iterable | None, count: int, what: str) -> tuple[str, ...] |
     if texts is not None and len(texts) != count:
         raise ValueError(f"There are {len(texts)} names for {count} {what}. Give one for each.")
     return texts
+
+
+def as_labels(labels: Iterable | None, counts: Sequence[int]) -> Labels | None:
+    if labels is None:
+        return None
+    as_names(range(len(rows := list(labels))), len(counts), "variables")
+    return tuple(as_names(row, count, "states") or () for row, count in zip(rows, counts))
 
 
 def common_dtype(*values: object) -> np.dtype:

@@ -19,11 +19,14 @@ from mfjax.interactions.system import System
 from mfjax.interactions.tables import wired
 from mfjax.models.base import Model
 from mfjax.models.checks import (
+    as_labels,
+    as_names,
     as_real,
     common_dtype,
     derived,
     on_device,
 )
+from mfjax.naming import Labels
 from mfjax.structure.base import as_indices, check_scopes
 from mfjax.structure.hypergraph import Hypergraph
 from mfjax.structure.listing import Listing
@@ -39,6 +42,13 @@ class FactorStructure(NamedTuple):
 
     listing: Listing
     wiring: Wiring
+    names: tuple[str, ...] | None = None
+    labels: Labels | None = None
+
+    def labelled(self, names: Iterable | None, labels: Iterable | None) -> Self:
+        counts = self.wiring.layout.cardinalities
+        names = as_names(names, len(counts), "variables")
+        return self._replace(names=names, labels=as_labels(labels, counts))  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False, kw_only=True)
@@ -48,7 +58,8 @@ class FactorGraph(Model):
     Each of `factors` is (`scope`, `log_table`), with an axis of the table for each variable of the
     scope, or a group of one shape: (`scopes` (F, k), `log_tables` (..., F, K_1, ..., K_k)).
     With 1 in place of F, the group shares one table, which is never copied. An entry of -inf
-    forbids its states. Leading axes of the tables are batch axes and broadcast.
+    forbids its states. Leading axes of the tables are batch axes and broadcast. `names` label the
+    variables, and `labels` lists those of each one's states.
     """
 
     RANKS = {"_tables": 1, "offset": 0}
@@ -58,8 +69,17 @@ class FactorGraph(Model):
         lambda self: self.listing.unstacked(self.stacked_tables)
     )
     offset: Float[Array, " *batch"]
+    names: tuple[str, ...] | None = derived(lambda self: self.structure.names)
+    labels: Labels | None = derived(lambda self: self.structure.labels)
 
-    def __init__(self, cardinalities: ArrayLike, factors: Iterable, offset: ArrayLike = 0) -> None:
+    def __init__(
+        self,
+        cardinalities: ArrayLike,
+        factors: Iterable,
+        offset: ArrayLike = 0,
+        names: Iterable | None = None,
+        labels: Iterable | None = None,
+    ) -> None:
         cardinalities = _as_cardinalities(cardinalities)
         factors = list(factors)
         if not all(isinstance(factor, tuple | list) and len(factor) == 2 for factor in factors):
@@ -73,14 +93,19 @@ class FactorGraph(Model):
         own = [s for s, table in zip(stacks, tables) if not _is_shared(s, table)]
         listing, wiring = Listing.of(size, entries, *stacks), Wiring.of(size, cardinalities, *own)
         tables = [on_device(table, dtype) for table in tables]
-        self.store(offset, FactorStructure(listing, wiring), _tables=tables)
+        self.store(offset, FactorStructure(listing, wiring).labelled(names, labels), _tables=tables)
+
+    def labelled(self, names: Iterable | None = None, labels: Iterable | None = None) -> Self:
+        """Like `replace`, without checking the factors again."""
+        return self.unchecked(structure=self.structure.labelled(names, labels))
 
     @classmethod
     def from_networkx(cls, graph: Any, table: str = "log_table", states: int | None = None) -> Self:
         """Build a pairwise model from the attribute `table` of a graph's nodes and edges.
 
-        Variables follow the order of `graph.nodes`. An undirected edge's table has its rows for
-        the earlier node. A node with no table has `states` states, or as many as its edges say.
+        Variables have the order and the names of `graph.nodes`. An undirected edge's table has its
+        rows for the earlier node. A node with no table has as many states as its edges say, or
+        else `states`.
         """
         number = {node: place for place, node in enumerate(graph.nodes)}
         factors = [((number[n],), t) for n, t in graph.nodes(data=table) if t is not None]
@@ -99,7 +124,9 @@ class FactorGraph(Model):
             raise ValueError(
                 f"No table says how many states the node {unknown[0]!r} has. Pass `states=`."
             )
-        return cls([counts.get(place, states or 0) for place in number.values()], factors)
+        return cls(
+            [counts.get(place, states or 0) for place in number.values()], factors, names=number
+        )
 
     @property
     def listing(self) -> Listing:
@@ -120,7 +147,7 @@ class FactorGraph(Model):
         return Categorical(self.structure.wiring.layout)
 
     def lower(self) -> System:
-        (listing, wiring), tables = self.structure, self.stacked_tables
+        (listing, wiring, *_), tables = self.structure, self.stacked_tables
         system, count = wired(wiring, tables, self.dtype), len(wiring.stacks)
         shared = [
             SharedTable(self.variables, [table], Hypergraph.of(self.size, scopes))

@@ -14,6 +14,7 @@ from mfjax.interactions.dense_tables import DenseTables, PairTables, as_matrix
 from mfjax.interactions.system import System
 from mfjax.models.base import Model
 from mfjax.models.checks import (
+    as_labels,
     as_names,
     as_parameters,
     asymmetry,
@@ -91,10 +92,7 @@ def own_pairs(size: int) -> Bool[Array, "n n 1 1"]:
 
 
 def _text(n: int, q: int, names: Iterable | None, labels: Iterable | None) -> tuple:
-    if labels is not None:
-        labels = tuple(as_names(row, q, "states") for row in labels)
-        as_names(range(len(labels)), n, "variables")
-    return as_names(names, n, "variables"), labels
+    return as_names(names, n, "variables"), as_labels(labels, [q] * n)
 
 
 def _symmetrised(w: PairTables) -> PairTables:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from mfjax.arrays import Flag, Scalar, Vector, finite_part, first_true, is_sharded, is_traced
 from mfjax.interactions.system import System
 from mfjax.models.base import Model
+from mfjax.naming import is_by_name
 from mfjax.structure.base import WithArguments
 
 Evidence = Float[Array, "*batch n"] | np.ndarray | None
@@ -77,6 +78,8 @@ def as_evidence(model: Model, values: Any, name: str = "evidence", size: int | N
     if values is None:
         return None
     size = model.size if size is None else size
+    if not isinstance(values, np.ndarray | jax.Array) and is_by_name(values, model.naming, size):
+        values = model.naming.evidence(values, model.state_counts)[..., :size]
     if is_traced(values) or is_sharded(values):
         values = jax.lax.stop_gradient(jnp.asarray(values, model.dtype))
     else:
