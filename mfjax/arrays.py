@@ -1,8 +1,10 @@
 """Small array helpers that every layer shares."""
 
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -92,6 +94,10 @@ def softplus(odds: Array) -> Array:
     return odds / 2 + log_2cosh(odds / 2)
 
 
+def added(terms: Iterable[Any]) -> Array:
+    return reduce(operator.add, terms)
+
+
 def sum_rows(values: Array) -> Array:
     return _fold(jnp.add, jnp.sum, values)
 
@@ -121,7 +127,7 @@ def log_sum_exp(values: Float[Array, "rows ..."]) -> Float[Array, "..."]:
     return safe_log(sum_rows(jnp.exp(values - peak))) + peak
 
 
-def fusion_barrier(values: Array) -> Array:
+def fusion_barrier[Tree](values: Tree) -> Tree:
     """Make the CPU compute `values` in a pass of their own.
 
     It does not vectorise arithmetic that it has fused with a gather, a join or a reshape.

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from mfjax.arrays import is_traced
 from mfjax.cells import OTHER, WORDS, mapped, meaning, number_in
@@ -99,7 +99,7 @@ class Naming:
             return pandas.DataFrame({"probability": values}, cells)
         return pandas.DataFrame(values.reshape(-1, len(cells)), _members(values), cells)
 
-    def state(self, states: Float[Array, "*batch n"], place: int) -> Any:
+    def state(self, states: Float[ArrayLike, "*batch n"], place: int) -> Any:
         """Return labels, and None for a state that is NaN."""
         codes = np.asarray(states)[..., place]
         if self.labels is None:
@@ -152,11 +152,15 @@ class Naming:
             # Where "yes" comes first, a 1 could mean either state.
             if is_truth or truths.index(number) == number:
                 return truths.index(number)
-        elif not labels and number in states.values() or (
-            labels
-            and not is_truth
-            and number in states
-            and all(meaning(x)[0] == OTHER for x in labels if x)
+        elif (
+            not labels
+            and number in states.values()
+            or (
+                labels
+                and not is_truth
+                and number in states
+                and all(meaning(x)[0] == OTHER for x in labels if x)
+            )
         ):
             return number
         name = self.names[place] if self.names else place
@@ -186,9 +190,7 @@ def _folded(name: object) -> str:
 def _hint(word: object, known: Sequence[str]) -> str:
     spellings = {_folded(name): name for name in known}
     close = difflib.get_close_matches(_folded(word)[:200], spellings, 1)
-    every = (
-        f"Use one of {', '.join(map(repr, known[:SHOWN]))}{', …' if len(known) > SHOWN else '.'}"
-    )
+    every = f"Use one of {', '.join(map(repr, known[:SHOWN]))}{' and so on.' if len(known) > SHOWN else '.'}"
     return f"Did you mean {spellings[close[0]]!r}? {every}" if close else every
 
 

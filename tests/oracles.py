@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 
 def glass(n, beta, batch=(), seed=0, field=0.3, dtype=np.float64):
@@ -287,3 +288,23 @@ def parity_propagation(h, sets, w, steps, damping=0):
         messages = damping * messages + (1 - damping) * new
         field = h + np.bincount(sets.ravel(), messages.ravel(), len(h))
     return np.tanh(field)
+
+
+def weighted_factors(h, edges, w, table):
+    return [*(((i,), row) for i, row in enumerate(h)), *((e, x * table) for e, x in zip(edges, w))]
+
+
+def crf_matrix(features, w, normalize=True):
+    total = 0
+    for points, weight in zip(features, w):
+        kernel = np.exp(-cdist(points, points, "sqeuclidean") / 2)
+        degree = kernel.sum(axis=1) if normalize else np.ones(len(kernel))
+        total += weight * (kernel - np.eye(len(kernel))) / np.sqrt(np.outer(degree, degree))
+    return total
+
+
+def crf_factors(h, features, w, table, normalize=True):
+    pairs = np.triu_indices(len(h), 1)
+    return weighted_factors(
+        h, np.transpose(pairs), crf_matrix(features, w, normalize)[pairs], table
+    )

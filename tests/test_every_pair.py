@@ -28,6 +28,10 @@ PATTERNS, LOADS = RNG.normal(size=(2, 6)), np.array([0.08, -0.05])
 RING, SHARED = np.array([[0, 1], [1, 2], [2, 3], [3, 0]]), RNG.normal(0, 0.2, (3, 3))
 
 
+TIES, POINTS = RNG.uniform(0.5, 1.2, 4), RNG.normal(size=(4, 2))
+LIKENESS = SHARED + SHARED.T
+
+
 def products(terms):
     signs = 2 * np.indices((2,) * 6) - 1
     return [(range(6), w * signs[list(scope)].prod(axis=0)) for scope, w in terms]
@@ -77,6 +81,14 @@ MODELS = {
         lambda t, c: mf.FactorGraph([3] * 4, [(RING, t * SHARED[None]), ((0,), t * SHARED[0])], c),
         ([3] * 4, [*((edge, SHARED) for edge in RING), ((0,), SHARED[0])]),
     ),
+    "weighted": (
+        lambda t, c: mf.SparsePotts(t * POTTS[0], RING, t * TIES, SHARED, c),
+        ([3] * 4, oracles.weighted_factors(POTTS[0], RING, TIES, SHARED)),
+    ),
+    "kernels": (
+        lambda t, c: mf.DenseCRF(t * POTTS[0], [POINTS], t * TIES[:1], LIKENESS, offset=c),
+        ([3] * 4, oracles.crf_factors(POTTS[0], [POINTS], TIES[:1], LIKENESS)),
+    ),
     "own": (lambda t, c: Windows(t * H, t * WEIGHTS[:4], c), spins(zip(windows(6), WEIGHTS))),
     "matchings": (
         lambda t, c: mf.Matchings(jnp.exp(t * np.log(EDGE_WEIGHTS)), False, c),
@@ -91,7 +103,7 @@ METHODS = {
     mf.Plefka(3): (PAIRS, 0.01),
     mf.AdaptiveTAP(): (PAIRS, 0.01),
     mf.Bethe(): (set(MODELS), 0.03),
-    mf.TreeReweighted(): (PAIRS | {"potts", "shared"}, 0.3),
+    mf.TreeReweighted(): (PAIRS | {"potts", "shared", "weighted", "kernels"}, 0.3),
     mf.Exact(): (set(MODELS), 1e-5),
     mf.Gibbs(sweeps=50): (MOST, 0.05),
     mf.Clamped(mf.Phases(mf.Naive(), 2), 1): (MOST, 0.15),
@@ -99,7 +111,10 @@ METHODS = {
 
 
 # These are slow to compile, and add nothing on the other kinds to what `Naive` and samples show.
-SAMPLED = {mf.Gibbs: {"sparse", "potts", "shared", "own"}, mf.Clamped: {"dense", "potts", "rbm"}}
+SAMPLED = {
+    mf.Gibbs: {"sparse", "potts", "shared", "own", "weighted", "kernels"},
+    mf.Clamped: {"dense", "potts", "rbm"},
+}
 CASES = [
     (method, kind)
     for method, (kinds, _) in METHODS.items()
@@ -163,6 +178,7 @@ def test_the_default_gives_factor_marginals_shaped_as_by_propagation(kind):
     ]
     places = {
         "sparse": enumerate(EDGES),
+        "weighted": enumerate(RING),
         "sets": [((1, 0), TERMS[0][0][0]), ((2, 1), TERMS[1][0][1]), ((0, 3), [3])],
         "shared": (((0, row), edge) for row, edge in enumerate(RING)),
         "own": (((1, row), scope) for row, scope in enumerate(windows(6))),

@@ -21,10 +21,17 @@ settings.load_profile("seeded")
 SEEDS = st.integers(0, 2**32 - 1)
 with jax.enable_x64():
     PAIR = mf.FactorGraph([2, 3], [((0, 1), np.zeros((2, 3)))])
+NAMED = PAIR.labelled("ab", ["ny", ["low", "mid", "top"]])
+BIF = b"""variable a {type discrete [2] {n, y};} variable "b" {type discrete [2] {0, 1};} // c
+probability (a) {table 0.5, 0.5;} probability (b | a) {(n) 1, 0; default 0.1, 0.9;}
+"""
 FILES = {
     "m.uai": (mf.load, b"MARKOV\n2\n2 3\n2\n1 0\n2 0 1\n\n2\n1 2\n6\n1 2 3 4 5 0\n"),
     "m.fg": (mf.load, b"1\n\n2\n0 1\n2 2\n2\n0 1.5\n3 2\n"),
     "m.evid": (lambda path: mf.load_evidence(path, PAIR), b"2\n1 0 1\n2 0 0 1 2\n"),
+    "n.bif": (mf.load, BIF),
+    "e.json": (lambda path: mf.load_evidence(path, NAMED), b'[{"a": "y", "b": 2}, {"b": null}]'),
+    "e.csv": (lambda path: mf.load_evidence(path, NAMED), b"a,b\ny,low\n?,2\n"),
     "t.csv": (mf.load_table, b'title\na,b,"c"\n1,0,y\n0,?,n\n1,1,y\n'),
     "c.csv": (lambda path: mf.load_table(path, categorical=True), b"a;b\nred;1\nblue;2.5\nred;\n"),
     "a.a3m": (mf.load_alignment, b">q/3-7\nACDEF\n>b\nACklDEF\n>c\nA-DEY\n"),
@@ -67,6 +74,26 @@ def test_any_bytes_give_an_answer_or_our_own_error(name, splices, noise, packed)
         for data in gzip.compress(damaged) if packed else damaged, noise:
             path.write_bytes(data)
             read_or_refused(read, path)
+
+
+TEXTS = st.text(st.characters(codec="utf-8", exclude_characters='"\n\r\0'), min_size=1, max_size=5)
+
+
+@pytest.mark.float64
+@given(SEEDS, st.lists(TEXTS, min_size=7, max_size=7, unique=True))
+def test_a_network_comes_back_from_bif(seed, words):
+    rng, counts, factors = np.random.default_rng(seed), [2, 3, 2], []
+    for place, child in enumerate(order := rng.permutation(3)):
+        parents = rng.permutation(order[:place])[: rng.integers(3)]
+        table = rng.dirichlet(np.ones(counts[child]), [counts[parent] for parent in parents])
+        factors.append(([*parents, child], np.log(table)))
+    labels = words[:2], words[2:5], words[5:]
+    model = mf.FactorGraph(counts, factors, names=words[:3], labels=labels)
+    with scratch("n.bif") as path:
+        mf.save(model, path)
+        again = mf.load(path)
+    assert (again.names, again.labels) == (model.names, model.labels)
+    assert_allclose(oracles.Joint(counts, again.factors).p, oracles.Joint(counts, factors).p)
 
 
 @given(st.lists(SPLICES, min_size=1, max_size=3))

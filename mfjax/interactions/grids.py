@@ -29,7 +29,7 @@ from mfjax.solve.choice import Chooser
 Labels = Int[Array, "rows columns"]
 
 PASSES = 8  # over the rows and the columns in a round, which ends with a state and a bound
-MAX_ROUNDS = 25
+MAX_ROUNDS, PATIENCE = 25, 3
 # The gap to stop at, as a share of what the couplings cost. A smaller grid can go further.
 CLOSE, LARGE = 5e-3, 2**20
 
@@ -89,8 +89,8 @@ class _Round(NamedTuple):
     labels: Labels
     log_weight: Scalar
     bound: Scalar
-    running: Array
-    count: Array
+    stalls: Int[Array, ""]
+    number: Int[Array, ""]
 
 
 def best_labels(grid: Grid) -> tuple[Labels, Scalar]:
@@ -131,13 +131,16 @@ def _descended(grid: Grid, send: Send) -> tuple[Labels, Scalar]:
         labels, best = select(found > old.log_weight, (labels, found), (old.labels, old.log_weight))
         bound = jnp.minimum(bound, old.bound)
         close = CLOSE * min(1, grid.own.size / LARGE) * (ceiling - best)
-        running = (bound - best > close) & (best - old.log_weight + old.bound - bound > close / 2)
-        return _Round((below, right, beside), labels, best, bound, running, old.count + 1)
+        has_stalled = ~(best - old.log_weight + old.bound - bound > close / 2)
+        stalls = jnp.where(bound - best > close, (old.stalls + 1) * has_stalled, PATIENCE)
+        return _Round((below, right, beside), labels, best, bound, stalls, old.number + 1)
 
     zero, far = jnp.zeros_like(grid.own), jnp.array(jnp.inf, grid.own.dtype)
     labels = jnp.zeros_like(grid.down, "int32")
-    start = _Round((zero, transposed(zero), zero), labels, -far, far, jnp.bool_(True), jnp.int32(0))
+    start = _Round((zero, transposed(zero), zero), labels, -far, far, jnp.int32(0), jnp.int32(0))
     last = lax.while_loop(
-        lambda r: r.running & (r.count < MAX_ROUNDS), one_round, varying_alike((start, grid))[0]
+        lambda r: (r.stalls < PATIENCE) & (r.number < MAX_ROUNDS),
+        one_round,
+        varying_alike((start, grid))[0],
     )
     return last.labels, last.bound

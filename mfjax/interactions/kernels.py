@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from mfjax.arrays import Scalar, Vector, einsum, fusion_barrier, inner
+from mfjax.arrays import Scalar, Vector, added, einsum, fusion_barrier, inner
 from mfjax.interactions import sweeps
 from mfjax.interactions.base import Linear
 from mfjax.interactions.dense import AllPairs
@@ -95,12 +95,12 @@ class Kernels(AllPairs):
         if self.is_listed:
             return einsum("ij,jk->ik", self._matrix, rows)
         terms = [w * k.sides * k.gaussian(k.sides * rows) for w, k in zip(self.w, self.kernels)]
-        return sum(terms[1:], terms[0])
+        return added(terms)
 
     @property
     def _matrix(self) -> Float[Array, "n n"]:
         terms = [w * k.sides * k.gaussian.matrix * k.sides.T for w, k in zip(self.w, self.kernels)]  # type: ignore[attr-defined]
-        return sum(terms[1:], terms[0])
+        return added(terms)
 
     @property
     def _table(self) -> Float[Array, "k k"]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mfjax.arrays import Flag, Scalar, Vector
+from mfjax.arrays import Flag, Scalar, Vector, added
 from mfjax.interactions.base import EdgeProbs, Interaction, Linear, Scopes, Scores
 from mfjax.interactions.marginals import Joints
 from mfjax.interactions.messages import MessageRule, Semiring
@@ -56,15 +56,15 @@ class Sum(Interaction):
         return reduce(operator.or_, (part.has_zeros() for part in self.parts))
 
     def zeros_met(self, mean: Vector) -> Scalar:
-        return _total(part.zeros_met(mean) for part in self.parts)
+        return added(part.zeros_met(mean) for part in self.parts)
 
     def energy(self, mean: Vector) -> Scalar:
-        return _total(part.energy(mean) for part in self.parts)
+        return added(part.energy(mean) for part in self.parts)
 
     def residual_variance(self, mean: Vector) -> Scalar:
         if self._overlap:
             return super().residual_variance(mean)
-        return _total(part.residual_variance(mean) for part in self.parts)
+        return added(part.residual_variance(mean) for part in self.parts)
 
     def log_tables(self) -> list[Float[Array, "f ..."]]:
         return [stack for part in self.parts for stack in part.log_tables()]
@@ -93,11 +93,11 @@ class Sum(Interaction):
         return sweep(system, states, step)
 
     def scores(self, states: States) -> Scores:
-        return Scores(*map(_total, zip(*(part.scores(states) for part in self.parts))))
+        return Scores(*map(added, zip(*(part.scores(states) for part in self.parts))))
 
     def influence(self) -> Linear:
         products = [part.influence() for part in self.parts]
-        return lambda vector: _total(product(vector) for product in products)
+        return lambda vector: added(product(vector) for product in products)
 
     @property
     def _overlap(self) -> bool:
@@ -114,25 +114,25 @@ class Joined(MessageRule):
         self.rules, self.zero = rules, _joined(rule.zero for rule in rules)
 
     def collect(self, messages: Vector) -> Vector:
-        return _total(self._each(lambda rule, own: rule.collect(own), messages))
+        return added(self._each(lambda rule, own: rule.collect(own), messages))
 
     def send(self, messages: Vector, field: Vector, semiring: Semiring) -> Vector:
         return _joined(self._each(lambda rule, own: rule.send(own, field, semiring), messages))
 
     def log_z(self, messages: Vector, field: Vector) -> Scalar:
-        return _total(self._each(lambda rule, own: rule.log_z(own, field), messages))
+        return added(self._each(lambda rule, own: rule.log_z(own, field), messages))
 
     def peaks(self, messages: Vector, field: Vector) -> Scalar:
-        return _total(self._each(lambda rule, own: rule.peaks(own, field), messages))
+        return added(self._each(lambda rule, own: rule.peaks(own, field), messages))
 
     def spread(self, values: Vector) -> Vector:
         return _joined(rule.spread(values) for rule in self.rules)
 
     def joints(self, messages: Vector, field: Vector) -> Joints:
-        return _total(self._each(lambda rule, own: list(rule.joints(own, field)), messages))
+        return added(self._each(lambda rule, own: list(rule.joints(own, field)), messages))
 
     def weighted_degree(self) -> Vector:
-        return _total(rule.weighted_degree() for rule in self.rules)
+        return added(rule.weighted_degree() for rule in self.rules)
 
     def residual(self, field: Vector, old: Vector, new: Vector) -> Scalar:
         return reduce(jnp.maximum, self._each(lambda r, *own: r.residual(field, *own), old, new))
@@ -144,10 +144,6 @@ class Joined(MessageRule):
         ends = np.cumsum([rule.zero.size for rule in self.rules])[:-1]
         parts = zip(self.rules, *(jnp.split(array, ends) for array in arrays))
         return [function(rule, *(x.reshape(rule.zero.shape) for x in own)) for rule, *own in parts]
-
-
-def _total[Tree](terms: Iterable[Tree]) -> Tree:
-    return reduce(operator.add, terms)
 
 
 def _joined(parts: Iterable[Array]) -> Vector:

@@ -40,7 +40,7 @@ class _Text:
         self.text = _ASIDE.sub(self._set_aside, text)
 
     def blocks(self) -> Iterator[tuple[str | None, str | None, str]]:
-        """Yield a variable's name or a table's variables, and the body. Other blocks are skipped."""
+        """Yield a variable's name or a table's variables, and the body. Skip other blocks."""
         depth = start = end = 0
         for brace in re.finditer(r"[{}]", self.text):
             start = start if depth else brace.start()
@@ -191,7 +191,8 @@ def _table(
             index = tuple(states[name].get(label) for name, label in zip(parents, labels))
             if len(labels) != len(parents) or None in index:
                 raise ValueError(
-                    f"{what} has a row for {labels[:20]}, which are not states of {parents}. Check them."
+                    f"{what} has a row for {labels[:20]}, which are not states of {parents}. "
+                    "Check them."
                 )
         if not np.isnan(table[index]).all():
             raise ValueError(f"{what} gives a row twice, at {statement[:40]!r}. Remove one.")

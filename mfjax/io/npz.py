@@ -116,7 +116,9 @@ def _build(kind: type[Model], arrays: dict[str, np.ndarray]) -> Model:
 
 
 def _lists(kind: type[Model], arrays: dict[str, np.ndarray]) -> dict[str, Any]:
-    text = {name: arrays[name].tolist() for name in ("names", "labels") if name in arrays}
+    text: dict[str, Any] = {
+        name: arrays[name].tolist() for name in ("names", "labels") if name in arrays
+    }
     if kind in (Ising, Potts):
         return text
     if kind is DenseCRF:

@@ -14,7 +14,6 @@ from mfjax.models.base import Model
 from mfjax.models.checks import (
     as_graph,
     as_parameters,
-    as_real,
     check_state_fields,
     check_table,
     derived,
@@ -48,10 +47,10 @@ class SparsePotts(Model):
         compatibility: ArrayLike | None = None,
         offset: ArrayLike = 0,
     ) -> None:
-        table = as_real("compatibility", compatibility) if compatibility is not None else None
-        h, w, _ = as_parameters(h=h, w=w, compatibility=0 if table is None else compatibility)
+        given = {} if compatibility is None else {"compatibility": compatibility}
+        h, w, *tables = as_parameters(h=h, w=w, **given)
         check_state_fields(h)
-        table = np.eye(h.shape[-1], dtype=h.dtype) if table is None else table.astype(h.dtype)
+        table = tables[0] if tables else np.eye(h.shape[-1], dtype=h.dtype)
         check_table(table, h.shape[-1])
         self.store(offset, as_graph(h.shape[-2], edges, w), h=h, w=w, compatibility=table)
 

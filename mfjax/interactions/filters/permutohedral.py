@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
-from mfjax.arrays import einsum, fusion_barrier, scatter_sum, take, transposed, varying_alike
+from mfjax.arrays import added, einsum, fusion_barrier, scatter_sum, take, transposed, varying_alike
 from mfjax.interactions.filters.base import Features, Filter, Rows, kernel
 from mfjax.interactions.filters.hashing import HashTable, Keys
 from mfjax.tuning import LATTICE_GROWTH, MAX_SPLATTED, SMALLEST_LATTICE
@@ -64,7 +64,9 @@ class Permutohedral(Filter):
             splats = {"cpu": partial(_splat_in_turn, size), "default": partial(_splat, size)}
             values = lax.platform_dependent(self.corners, self.shares, rows, **splats)
             values = _blurred(values, self.neighbours[..., :size])
-            read = sum(s[:, None] * take(values, c) for s, c in zip(self.shares.T, self.corners.T))
+            read = added(
+                s[:, None] * take(values, c) for s, c in zip(self.shares.T, self.corners.T)
+            )
             return self.scale * (read - self.own[:, None] * rows)
 
         return _with_room(self.count, self.neighbours.shape[-1], through)
@@ -88,16 +90,16 @@ def _simplices(features: Features) -> tuple[Array, Array, Array]:
     point = einsum("ad,nd->an", basis.astype(features.dtype), features)
     origin = jnp.round(point)
     rest, earlier = fusion_barrier(point - origin), np.tri(d + 1, k=-1, dtype=bool)
-    ranks = sum(
+    ranks = added(
         jnp.where(earlier[:, [j]], rest[j] >= rest, rest[j] > rest).astype(np.int32)
         for j in range(d + 1)
     )
     # The coordinates of a vertex add up to 0, so those that were rounded furthest give way.
     origin = origin.astype(np.int32)
-    ranks = fusion_barrier(ranks + sum(origin))
+    ranks = fusion_barrier(ranks + added(origin))
     carried = (ranks > d).astype(np.int32) - (ranks < 0)
     turns, rest = fusion_barrier((d - ranks + (d + 1) * carried, rest + carried))
-    ordered = sum(
+    ordered = added(
         jnp.where(turns[j] == np.arange(d + 1)[:, None], rest[j], 0) for j in range(d + 1)
     )
     shares = jnp.diff(ordered, axis=0, prepend=ordered[-1:] - 1)
@@ -110,7 +112,7 @@ def _vertices(origin: Array, turns: Array) -> tuple[Array, Array, tuple[Array, A
     codes = np.random.default_rng(0).integers(2**32, size=(2, sides, 1), dtype=np.uint32) | 1
     steps = codes.sum(axis=1, keepdims=True, dtype=np.uint32) - sides * codes
     passed = np.arange(sides)[:, None]
-    keys: Keys = sum(
+    keys: Keys = added(
         sides * codes[:, [j]] * origin[j].astype(np.uint32)
         + jnp.where(turns[j] < passed, steps[:, [j]], 0)
         for j in range(sides)
@@ -141,10 +143,12 @@ def _vertices(origin: Array, turns: Array) -> tuple[Array, Array, tuple[Array, A
 
 def _own_weights(corners: Array, turns: Array, shares: Array, paths: Array) -> Array:
     """Add up the blur from each corner to each other, both ways round the simplex."""
-    sides, own = len(corners), sum(shares**2)
+    sides, own = len(corners), added(shares**2)
     (_, most, words), paths = paths.shape, paths.ravel()
     places = np.arange(sides, dtype=np.int32)[:, None]
-    bits = fusion_barrier(sum((turn == places) << (sides - 1 - j) for j, turn in enumerate(turns)))
+    bits = fusion_barrier(
+        added((turn == places) << (sides - 1 - j) for j, turn in enumerate(turns))
+    )
     for (way, sign), first in product(enumerate((1, -1)), range(sides)):
         taken = jnp.zeros_like(bits[0])
         for length in range(1, sides + 1):
@@ -178,13 +182,13 @@ def _splat_in_turn(size: int, corners: Array, shares: Array, rows: Rows) -> Floa
     at = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 
     def add(number: Array, values: Array) -> Array:
-        corner, row = at(ends, number), at(rows, lax.div(number, np.int32(corners.shape[1])))
+        corner, row = at(ends, number), at(rows, lax.div(number, corners.shape[1]))
         row = at(values, corner) + at(weights, number) * row
         return lax.dynamic_update_index_in_dim(values, row, corner, 0, allow_negative_indices=False)
 
     ends, weights = corners.ravel(), shares.ravel()
     values = varying_alike((jnp.zeros((size, rows.shape[1]), rows.dtype), rows, ends))[0]
-    return lax.fori_loop(np.int32(0), np.int32(len(ends)), add, values)
+    return lax.fori_loop(0, len(ends), add, values)
 
 
 def _blurred(values: Array, neighbours: Array) -> Array:

@@ -33,7 +33,7 @@ def grid_axes(features: Float[np.ndarray, "n d"]) -> tuple[Axis, ...] | None:
     axes = []
     for column, outer, stride in zip(columns, ends, ends[1:]):
         values, length = features[:, column].reshape(-1, outer // stride, stride), outer // stride
-        even, spacing = np.linspace(*values[0, [0, -1], 0], length, retstep=True)
+        even, spacing = np.linspace(values[0, 0, 0], values[0, -1, 0], length, retstep=True)
         if not spacing or not abs(values - even[:, None]).max() < 1e-3:
             return None
         axes.append(Axis(length, stride, min(length - 1, math.floor(REACH / abs(spacing) + 0.5))))

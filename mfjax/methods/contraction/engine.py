@@ -30,9 +30,11 @@ from mfjax.solve.batch import DIRECTION_AXES, map_in_pieces
 from mfjax.solve.blocks import ExactAnswer, normalised
 from mfjax.solve.choice import Choice, Chooser
 from mfjax.solve.linear import symmetric_derivative
-from mfjax.solve.rules import custom_jvp
+from mfjax.solve.loop import runs_on_cpu
+from mfjax.solve.rules import custom_jvp, one_by_one
 from mfjax.structure.tensors import TensorNetwork
 from mfjax.structure.wiring import Wiring
+from mfjax.tuning import CACHE_BYTES
 
 Numbers = Int[Array, " n"]  # the state of each variable
 
@@ -164,7 +166,9 @@ def tabulated(original: System) -> tuple[Tables, Buffer]:
 
 @partial(custom_jvp, static=1)
 def summed(contraction: Contraction, inputs: Buffer) -> tuple[Scalar, Buffer]:
-    return contraction.marginals(inputs)
+    # Side by side, large members would only push each other out of the cache.
+    is_large = runs_on_cpu() and contraction.plan.entries * inputs.dtype.itemsize > CACHE_BYTES
+    return (one_by_one(contraction.marginals) if is_large else contraction.marginals)(inputs)
 
 
 @summed.defjvp
