@@ -190,7 +190,8 @@ def _folded(name: object) -> str:
 def _hint(word: object, known: Sequence[str]) -> str:
     spellings = {_folded(name): name for name in known}
     close = difflib.get_close_matches(_folded(word)[:200], spellings, 1)
-    every = f"Use one of {', '.join(map(repr, known[:SHOWN]))}{' and so on.' if len(known) > SHOWN else '.'}"
+    more = " and so on" * (len(known) > SHOWN)
+    every = f"Use one of {', '.join(map(repr, known[:SHOWN]))}{more}."
     return f"Did you mean {spellings[close[0]]!r}? {every}" if close else every
 
 

@@ -86,7 +86,9 @@ def read(path: Path) -> FactorGraph:
             )
         families[child], tables[child] = parents, _table(text, body, child, parents, states)
     if missing := [name for name in states if name not in families]:
-        raise ValueError(f"{missing[0]!r} has no probability block. Add one; is the file cut off?")
+        raise ValueError(
+            f"{missing[0]!r} has no probability block. Add one, or fetch the whole file."
+        )
     _require_no_cycle(families)
     counts, number = list(map(len, states.values())), {name: i for i, name in enumerate(states)}
     scopes = [[number[name] for name in (*families[child], child)] for child in states]
