@@ -20,6 +20,7 @@ from mfjax.solve.descent import Evaluate, Point, descend, sweep
 from mfjax.solve.implicit import Root, Stopping, measure
 from mfjax.solve.linear import Linear, conjugate_gradients
 from mfjax.solve.matrices import positive_inverse
+from mfjax.solve.memory import sparing
 from mfjax.solve.solvers import Solver
 from mfjax.variables.base import Variables
 
@@ -87,12 +88,10 @@ class MeanField(Method):
         equation, start, support = _posed(self, problem, init)
         root, entropy = solver.run(_root_and_entropy, solver, equation, start)
         variables = equation.problem.system().variables
-        return Result.at(
-            _judged(root, equation, support),
-            variables.expectation(root.state),
-            variables.marginals(root.state),
-            entropy=entropy,
+        beliefs = sparing(
+            lambda field: (variables.expectation(field), variables.marginals(field)), start
         )
+        return Result.at(_judged(root, equation, support), *beliefs(root.state), entropy=entropy)
 
     def covariance(
         self, problem: Problem, init: Start | None, solver: Solver
@@ -229,7 +228,9 @@ def _root_and_entropy(
     known, field = root.hint and root.hint.entropy_change, finite_part(root.state)
     change = measure(MeanFieldEquation.entropy_change, equation, field, known)
     variables = equation.problem.system().variables
-    return root._replace(hint=None), variables.distribution(field)[2] + change
+    return root._replace(hint=None), sparing(lambda field: variables.distribution(field)[2], field)(
+        field
+    ) + change
 
 
 def _judged(root: Root, equation: MeanFieldEquation, support: Support | None) -> Root:

@@ -12,6 +12,7 @@ from mfjax.errors import TooLargeError
 from mfjax.solve.process import host_bytes
 
 BLOCK_BYTES = 2**28
+MAX_STORED = 2**21  # numbers in a state
 
 
 @cache
@@ -22,6 +23,11 @@ def device_bytes() -> int:
 def piece_bytes() -> int:
     """Return the workspace past which a batch is taken a piece at a time."""
     return BLOCK_BYTES if jax.default_backend() == "cpu" else device_bytes() // 4
+
+
+def sparing(function: Callable, state: jax.Array) -> Callable:
+    """On a large state, have a gradient redo the work, where it would store every part of it."""
+    return jax.checkpoint(function) if state.size > MAX_STORED else function
 
 
 def is_streamed(byte_count: int) -> bool:

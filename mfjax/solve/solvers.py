@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import field
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import PyTree
@@ -16,9 +15,8 @@ from mfjax.pytree import Module
 from mfjax.solve import implicit
 from mfjax.solve.implicit import Equation, Root, Stopping
 from mfjax.solve.loop import is_within_kernel
+from mfjax.solve.memory import sparing
 lazy from mfjax.solve.on_chip.kernel import on_chip  # Pallas is slow to import
-
-MAX_STORED = 2**21  # numbers in a state, past which a gradient redoes each step to save memory
 
 
 class Iteration(Equation):
@@ -103,9 +101,7 @@ class Unrolled(Solver):
 
     def solve(self, equation: Iteration, start: Vector) -> Root:
         clean = equation.without_nan()
-        step, assessed = clean.stepper(self.damping), clean.assessed
-        if start.size > MAX_STORED:
-            step, assessed = jax.checkpoint(step, prevent_cse=False), jax.checkpoint(assessed)
+        step, assessed = (sparing(f, start) for f in (clean.stepper(self.damping), clean.assessed))
         state, _ = lax.scan(lambda state, _: (step(state), None), start, length=self.steps)
         log_z, residual = or_nan(~equation.has_nan(), assessed(state))
         return Root(state, log_z, residual <= self.tol, jnp.int32(self.steps), residual)

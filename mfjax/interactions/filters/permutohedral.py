@@ -28,7 +28,7 @@ class Permutohedral(Filter):
 
     corners: Int[Array, "n d+1"]
     shares: Float[Array, "n d+1"]
-    neighbours: Int[Array, "d+1 2 vertices"]  # forwards and back along each direction
+    neighbours: Int[Array, "d+1 vertices"]  # along each direction
     count: Int[Array, ""]  # of the vertices
     own: Float[Array, " n"]
     scale: Float[Array, ""]
@@ -127,18 +127,21 @@ def _vertices(origin: Array, turns: Array) -> tuple[Array, Array, tuple[Array, A
         found = table.find(table.keys[:, None, firsts] + steps)
         exists = (found >= 0) & (vertices > 0) & (vertices <= numbers[-1])
         ahead = jnp.where(exists, numbers[found], 0)
-        behind = jnp.zeros_like(ahead).at[passed, ahead].max(exists * vertices)
-        links, paths = (
-            jnp.stack([ahead, behind], axis=1),
-            jnp.stack([_paths(ahead), _paths(behind)]),
+        paths, rest = (
+            fusion_barrier(jnp.stack([_paths(ahead), _paths(_reversed(ahead))])),
+            (0, most - size),
         )
-        none, rest = (0, 0), (0, most - size)
-        return jnp.pad(fusion_barrier(links), (none, none, rest)), jnp.pad(
-            fusion_barrier(paths), (none, rest, none)
+        return jnp.pad(fusion_barrier(ahead), ((0, 0), rest)), jnp.pad(
+            paths, ((0, 0), rest, (0, 0))
         )
 
     count = numbers[-1] + 1
     return take(numbers, places).reshape(sides, -1), count, _with_room(count, most, linked)
+
+
+def _reversed(links: Int[Array, "d+1 vertices"]) -> Int[Array, "d+1 vertices"]:
+    directions, vertices = jnp.indices(links.shape, np.int32, sparse=True)
+    return jnp.zeros_like(links).at[directions, links].max((links > 0) * vertices)
 
 
 def _own_weights(corners: Array, turns: Array, shares: Array, paths: Array) -> Array:
@@ -192,10 +195,11 @@ def _splat_in_turn(size: int, corners: Array, shares: Array, rows: Rows) -> Floa
 
 
 def _blurred(values: Array, neighbours: Array) -> Array:
-    def along(links: Array, values: Array) -> Array:
+    def along(links: tuple[Array, Array], values: Array) -> Array:
         return fusion_barrier(values + (take(values, links[0]) + take(values, links[1])) / 2)
 
     forwards = backwards = values
-    for first, last in zip(neighbours, neighbours[::-1]):
+    both = list(zip(neighbours, _reversed(neighbours)))
+    for first, last in zip(both, both[::-1]):
         forwards, backwards = along(first, forwards), along(last, backwards)
     return fusion_barrier((forwards + backwards) / 2)
