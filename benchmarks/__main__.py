@@ -35,6 +35,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="where to write all the rows")
     parser.add_argument("--plot", type=Path, help="where to draw the matrix")
     parser.add_argument("--pgmax", type=Path, help="a Python with pgmax==0.6.1 and jax==0.7.2")
+    parser.add_argument("--densecrf", type=Path, help="a Python with pydensecrf2")
     parser.add_argument(
         "--write", type=Path, help="a folder of pages whose marked tables to replace"
     )
@@ -47,7 +48,7 @@ def main() -> None:
 
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # processes share a GPU
     warnings.simplefilter("ignore", mf.ConvergenceWarning)  # the tables mark failures
-    settings = Settings(options.quick, options.data, options.pgmax, options.only)
+    settings = Settings(options.quick, options.data, options.pgmax, options.densecrf, options.only)
     everything = {}
     for job in options.jobs or JOBS:
         module, rows = importlib.import_module(f"benchmarks.jobs.{job}"), []
@@ -64,7 +65,7 @@ def main() -> None:
                 everything[job] = rows
                 options.json.write_text(json.dumps(everything, indent=1, default=float))
         if not rows:
-            print(f"{job}: skipped, since it needs --data, --pgmax, a GPU or a full run\n")
+            print(f"{job}: skipped, since it needs --data, a peer, a GPU or a full run\n")
             continue
         jax.clear_caches()
         if options.plot and hasattr(module, "draw") and not options.quick:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from Bio import AlignIO
+from sklearn.datasets import load_sample_image
 from sklearn.neural_network import BernoulliRBM
 
 import mfjax as mf
@@ -162,6 +163,53 @@ def tables(count, dtype):
     model, *arrays = table_grid(count, dtype)
     peer = calls([jax.jit(handwritten.table_propagation)], *arrays)
     return Work((model,), marginals_by(mf.Bethe()), peer)
+
+
+@case("Naive, `SparsePotts` grid of 16 states", HAND, "variables", (100, 10_000), mf.Naive())
+@case("Bethe, `SparsePotts` grid of 16 states", HAND, "variables", (100, 10_000), mf.Bethe())
+def sparse_potts(method, count, dtype):
+    side, rng, states = int(count**0.5), np.random.default_rng(0), np.arange(16)
+    edges, table = mf.grid_edges(side, side), -np.minimum(abs(states - states[:, None]), 3) / 3
+    h, w, table = put(dtype, rng.normal(size=(side**2, 16)), rng.random(len(edges)), table)
+    peer = partial(jax.jit(handwritten.weighted_propagation), h, jnp.asarray(edges), w, table)
+    if method == mf.Naive():
+        across, down = w.reshape(2, -1)
+        ties = across.reshape(side, -1, 1), down.reshape(-1, side, 1)
+        peer = partial(
+            jax.jit(handwritten.grid_mean_field), h.reshape(side, side, -1), *ties, table
+        )
+    return Work((mf.SparsePotts(h, edges, w, table),), marginals_by(method), [peer])
+
+
+@case("Gradient of ln Z, chains of up to 50 × 12", HAND, "chains", (1, 256))
+def chain_crf(count, dtype):
+    rng = np.random.default_rng(0)
+    h, table = put(dtype, rng.normal(size=(count, 50, 12)), rng.normal(size=(12, 12)))
+    is_real = jnp.arange(50) < rng.integers(5, 51, (count, 1))
+
+    def ours(h, is_real, table):
+        model = mf.SparsePotts(h * is_real[..., None], mf.grid_edges(50), is_real[:, 1:], table)
+        return mf.infer(model).log_z.mean()
+
+    def theirs(h, is_real, table):
+        return jax.vmap(handwritten.chain_log_z, (0, 0, None))(h, is_real, table).mean()
+
+    def slopes(function):
+        both = jax.grad(function, (0, 2))
+        return jax.jit(lambda *arrays: jnp.concatenate([x.ravel() for x in both(*arrays)]))
+
+    return Work((h, is_real, table), slopes(ours), calls([slopes(theirs)], h, is_real, table))
+
+
+@case("`DenseCRF`, five steps, 8 labels", "Exact kernels by hand", "pixels", (100, 2500))
+def dense_crf(count, dtype):
+    side, rng = int(count**0.5), np.random.default_rng(0)
+    image = load_sample_image("china.jpg")[100 : 100 + side, 250 : 250 + side]
+    model = mf.DenseCRF.from_image(*put(dtype, rng.normal(size=(side, side, 8))), image, (1, 1))
+    peer = calls([jax.jit(handwritten.dense_crf)], model.h, model.features, model.w)
+    return Work(
+        (model,), lambda model: mf.infer(model, solver=mf.Unrolled(5)).marginals, peer, 0.05
+    )
 
 
 @case("Bethe, matchings", HAND, "edges", (100, 90_000))

@@ -24,6 +24,7 @@ class Settings:
     quick: bool = False  # small inputs, to check agreement and not time
     data: Path | None = None
     pgmax: Path | None = None
+    densecrf: Path | None = None
     only: str = ""  # the rows of the matrix whose names hold this
 
 

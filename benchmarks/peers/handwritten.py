@@ -170,6 +170,44 @@ def table_propagation(h, edges, tables):
     return softmax(field(settle(update, jnp.zeros((2, *tables.shape[:2]), h.dtype), 1)))
 
 
+def weighted_propagation(h, edges, w, table):
+    return table_propagation(h, edges, w[:, None, None] * table)
+
+
+def grid_mean_field(h, across, down, table):
+    def update(q):
+        sent, heard = q @ table, q @ table.T
+        field = h.at[:, 1:].add(across * sent[:, :-1]).at[:, :-1].add(across * heard[:, 1:])
+        return softmax(field.at[1:].add(down * sent[:-1]).at[:-1].add(down * heard[1:]))
+
+    return settle(update, softmax(h), 1).reshape(-1, len(table))
+
+
+def chain_log_z(h, is_real, table):
+    def step(logs, site):
+        return jnp.where(site[1], logsumexp(logs[:, None] + table, 0) + site[0], logs), None
+
+    return logsumexp(lax.scan(step, h[0], (h[1:], is_real[1:]))[0])
+
+
+def dense_crf(h, features, w):
+    """Five steps, with the kernels made anew a block of rows at a time, so that they fit."""
+
+    def sums(points, rows):
+        def of_point(point):
+            return jnp.exp(-sum((a - b) ** 2 for a, b in zip(point, points.T)) / 2) @ rows
+
+        return lax.map(of_point, points, batch_size=64)
+
+    sides = [lax.rsqrt(sums(points, jnp.ones_like(h[:, :1]))) for points in features]
+
+    def step(_, q):
+        terms = (x * s * (sums(f, s * q) - s * q) for x, s, f in zip(w, sides, features))
+        return softmax(h + sum(terms))
+
+    return lax.fori_loop(0, 5, step, softmax(h))
+
+
 def permanent_propagation(weights):
     def reply(odds, axis):
         return 1 / (odds.sum(axis, keepdims=True) - odds)
