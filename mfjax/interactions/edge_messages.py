@@ -30,18 +30,18 @@ def through_table(semiring: Semiring, table: Table, weights: Array, cavity: Logs
 def through_band(
     radius: int, semiring: Semiring, table: Table, weights: Array, cavity: Logs
 ) -> Logs:
-    """Far from the diagonal every entry is the least, so all those states send alike."""
-    states, least, peak = len(table), table.min(), fusion_barrier(finite_part(max_rows(cavity)))
+    """The table is constant along its diagonals, and least on all but those near the main one."""
+    states, least, top = len(table), table.min(), fusion_barrier(max_rows(cavity))
     padding = [(radius, radius)] + [(0, 0)] * weights.ndim
-    padded = jnp.pad(table - least, ((radius, radius), (0, 0)))
-    gains = [_spread(jnp.diagonal(padded, -d), weights) * weights for d in range(2 * radius + 1)]
+    gains = _spread(table[: 2 * radius + 1, radius] - least, weights) * weights
     if semiring is MAX_PRODUCT:
         logs = fusion_barrier(jnp.pad(cavity, padding, constant_values=-jnp.inf))
         terms = (logs[d : d + states] + gain for d, gain in enumerate(gains))
-        return reduce(jnp.maximum, terms, fusion_barrier(max_rows(cavity))) + least * weights
-    odds = fusion_barrier(jnp.pad(jnp.exp(cavity - peak), padding))
-    terms = (odds[d : d + states] * (jnp.exp(gain) - 1) for d, gain in enumerate(gains))
-    return safe_log(sum(terms, fusion_barrier(sum_rows(odds)))) + (peak + least * weights)
+        return reduce(jnp.maximum, terms, top) + least * weights
+    odds = fusion_barrier(jnp.pad(fusion_barrier(jnp.exp(cavity - finite_part(top))), padding))
+    total, excesses = fusion_barrier((sum_rows(odds), jnp.exp(gains) - 1))
+    terms = (odds[d : d + states] * excess for d, excess in enumerate(excesses))
+    return jnp.log(sum(terms, total)) + (finite_part(top) + least * weights)
 
 
 def through_product(weight: Array, table: Table, weights: Array, cavity: Logs) -> Logs:
@@ -60,15 +60,19 @@ def common_weight(table: Table, weights: Array) -> tuple[Array, Array]:
 
 
 def with_quickest(
-    semiring: Semiring, table: Table, weights: Array, function: Callable[[Send], PyTree]
+    general: Send,
+    semiring: Semiring,
+    table: Table,
+    weights: Array,
+    function: Callable[[Send], PyTree],
 ) -> PyTree:
     """Call `function` with a form that suits the table and its transpose. It has no derivative."""
     radii = [radius for radius in RADII if 2 * radius + 1 < len(table)]
     distances = abs(np.subtract.outer(*[np.arange(len(table), dtype=np.int32)] * 2))
     reach = most_in_batch(jnp.where(table > table.min(), distances, 0).max())
-    is_wild = (weights < 0).any()
+    is_wild = (weights < 0).any() | (table[1:, 1:] != table[:-1, :-1]).any()
     forms: list[Send] = [partial(through_band, radius, semiring) for radius in radii]
-    forms.append(partial(through_table, semiring))
+    forms.append(general)
     if semiring is not MAX_PRODUCT:
         is_wild |= weights.max(initial=0) * jnp.ptp(table) > WIDEST
     choice = jnp.where(anywhere(is_wild), len(radii), jnp.sum(reach > np.array(radii)))

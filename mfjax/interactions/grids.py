@@ -22,7 +22,7 @@ from mfjax.arrays import (
     varying_alike,
 )
 from mfjax.interactions.chains import Chain, Sites
-from mfjax.interactions.edge_messages import Send, Table, with_quickest
+from mfjax.interactions.edge_messages import Send, Table, through_table, with_quickest
 from mfjax.interactions.messages import MAX_PRODUCT
 from mfjax.solve.choice import Chooser
 
@@ -95,7 +95,8 @@ class _Round(NamedTuple):
 
 def best_labels(grid: Grid) -> tuple[Labels, Scalar]:
     """Return the best labels found, and a bound on the log-weight of any."""
-    return with_quickest(MAX_PRODUCT, grid.table, jnp.stack(grid[1:3]), partial(_descended, grid))
+    general, weights = partial(through_table, MAX_PRODUCT), jnp.stack([grid.down, grid.across])
+    return with_quickest(general, MAX_PRODUCT, grid.table, weights, partial(_descended, grid))
 
 
 def _descended(grid: Grid, send: Send) -> tuple[Labels, Scalar]:

@@ -5,6 +5,7 @@ neighbours are found by shifts.
 """
 
 import math
+from collections.abc import Sequence
 from functools import partial
 
 import jax
@@ -14,6 +15,7 @@ from jaxtyping import Array, Float
 from mfjax.arrays import (
     Scalar,
     Vector,
+    added,
     einsum,
     finite_part,
     fusion_barrier,
@@ -26,6 +28,7 @@ from mfjax.interactions.base import EdgeProbs, ExactEngine, Interaction, Relaxed
 from mfjax.interactions.edge_messages import Send, Table, through_table, with_quickest
 from mfjax.interactions.marginals import Deferred, Joints, LazyTables, joint_marginals
 from mfjax.interactions.messages import MAX_PRODUCT, SUM_PRODUCT, MessageRule, Semiring
+from mfjax.interactions.pairs import quadratic
 from mfjax.interactions.shared_table import in_blocks
 from mfjax.interactions.system import System
 from mfjax.interactions.tables import StateRule
@@ -62,6 +65,9 @@ class WeightedTable(Interaction):
         return 8 * min(self.table_entries, max(BLOCK_ENTRIES, self.table.size))
 
     def energy(self, mean: Vector) -> Scalar:
+        if self.graph.diagonals:
+            field = jax.tree_util.Partial(partial(_lattice_field, self.graph.diagonals.offsets))
+            return quadratic(field, (self.placed(self.w), self.table), mean) / 2
         marginals = mean.reshape(len(self.table), -1)
         products = self._products(marginals, einsum("ab,bn->an", self.table, marginals))
         return inner(self.placed(self.w), products)
@@ -119,14 +125,14 @@ class WeightedTable(Interaction):
     def ends(self, values: Float[Array, "k n"], end: int) -> list[Side]:
         """Read the values at one end of each place, in a part for each offset."""
         if diagonals := self.graph.diagonals:
-            return [jnp.roll(values, -end * offset, axis=1) for offset in diagonals.offsets]
+            return _shifted(values, [end * offset for offset in diagonals.offsets])
         if not self.w.size:
             return [values[:, :0]]
         return [self.variables.layout.gather(values.ravel(), self.graph.edges[:, end])]
 
     def _products(self, first: Float[Array, "k n"], second: Float[Array, "k n"]) -> Array:
         pairs = zip(self.ends(first, 0), self.ends(second, 1))
-        return jnp.concatenate([(a * fusion_barrier(b)).sum(axis=0) for a, b in pairs])
+        return jnp.concatenate([(a * b).sum(axis=0) for a, b in pairs])
 
 
 class WeightedRule(StateRule):
@@ -179,17 +185,19 @@ class WeightedRule(StateRule):
         return semiring.reduce(self._sent(semiring, (self.table, first))[0] + second)
 
     def _sent(self, semiring: Semiring, *senders: tuple[Table, Side]) -> list[Side]:
+        def general(table: Table, weights: Array, side: Side) -> Side:
+            return in_blocks(partial(through_table, semiring, table), [weights, side], table.size)
+
         def by(send: Send, weights: Array, senders: tuple) -> list[Side]:
-            return [in_blocks(partial(send, t), [weights, side], t.size) for t, side in senders]
+            return [send(table, weights, side) for table, side in senders]
 
         def quick(weights: Array, senders: tuple) -> list[Side]:
-            return with_quickest(
-                semiring, senders[0][0], weights, lambda s: by(s, weights, senders)
-            )
+            sent = partial(by, weights=weights, senders=senders)
+            return with_quickest(general, semiring, senders[0][0], weights, sent)
 
-        general = partial(by, partial(through_table, semiring))
+        plain = partial(by, general)
         is_small = len(self.table) <= 4 or self.couplings.table_entries < FEW_TERMS
-        return (general if is_small else quickly(quick, general))(self.weights, senders)
+        return (plain if is_small else quickly(quick, plain))(self.weights, senders)
 
 
 class _Joints(Deferred):
@@ -208,6 +216,24 @@ def _joints(
     return _Joints(
         couplings.table, couplings.listed(weights), list(map(couplings.listed, cavities))
     )
+
+
+def _shifted(values: Float[Array, "... n"], offsets: Sequence[int]) -> list[Float[Array, "... n"]]:
+    """Give each site the value that lies each offset ahead, or 0."""
+    before, after, size = max(0, -min(offsets)), max(0, *offsets), values.shape[-1]
+    padded = fusion_barrier(jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(before, after)]))
+    return [padded[..., before + offset :][..., :size] for offset in offsets]
+
+
+def _lattice_field(
+    offsets: tuple[int, ...], parameters: tuple[Array, Table], mean: Vector
+) -> Vector:
+    weights, table = parameters[0].reshape(len(offsets), -1), parameters[1]
+    marginals, back = mean.reshape(len(table), -1), [-offset for offset in offsets]
+    ahead = _shifted(einsum("ab,bn->an", table, marginals), offsets)
+    behind = _shifted(einsum("ab,bn->an", table.T, marginals), back)
+    arriving = [_shifted(row, [offset])[0] for row, offset in zip(weights, back)]
+    return fusion_barrier(added(map(jnp.multiply, [*weights, *arriving], ahead + behind))).ravel()
 
 
 def _own(system: System) -> Float[Array, "k n"]:

@@ -67,6 +67,7 @@ def test_every_quick_form_of_a_message_is_the_general_one():
         (varied, np.eye(12)),
         (-varied, np.eye(12)),
         (varied, tilted),
+        (varied, np.diag(rng.random(12))),
         (even * (varied > 0.2), rng.normal(0, 0.3, (12, 12))),
         (varied, rng.normal(0, 0.3, (12, 12))),
     ]:
