@@ -6,6 +6,8 @@ validation:
 nav:
   - index.md
   - models.md
+  - images.md
+  - networks.md
   - inference.md
   - choosing.md
   - exact.md

@@ -110,10 +110,8 @@ def sparse(method, count, dtype):
 
 @case("Exact, grid 12 wide", HAND, "rows", (12, 50))
 def strip(rows, dtype):
-    index, rng = np.arange(12 * rows).reshape(rows, 12), np.random.default_rng(0)
-    ends = [(index[:, :-1], index[:, 1:]), (index[:-1], index[1:])]
-    edges = np.concatenate([np.stack([a.ravel(), b.ravel()], axis=1) for a, b in ends])
-    h, w = put(dtype, rng.normal(0, 0.3, index.size), rng.normal(0, 0.5, len(edges)))
+    edges, rng = mf.grid_edges(rows, 12), np.random.default_rng(0)
+    h, w = put(dtype, rng.normal(0, 0.3, 12 * rows), rng.normal(0, 0.5, len(edges)))
     peer = jax.jit(partial(handwritten.strip, 12))
     return Work((mf.SparseIsing(h, edges, w),), mean_by(mf.Exact()), calls([peer], h, edges, w))
 

@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from mfjax.solve.process import core_count
+from mfjax.structure.lattices import grid_edges
 
 
 @dataclass(frozen=True)
@@ -92,9 +93,7 @@ def glass(batch: int, n: int, beta: float, seed: int = 0):
 
 def grid(side: int, seed: int = 0):
     """h ~ U(±0.25) and w ~ U(±0.5), in float32."""
-    rng, index = np.random.default_rng(seed), np.arange(side**2, dtype=np.int32).reshape(side, side)
-    ends = [(index[:, :-1], index[:, 1:]), (index[:-1], index[1:])]
-    edges = np.concatenate([np.stack([a.ravel(), b.ravel()], axis=1) for a, b in ends])
+    rng, edges = np.random.default_rng(seed), grid_edges(side, side)
     h, w = (rng.random(count, np.float32) - 0.5 for count in (side**2, len(edges)))
     return h / 2, edges, w
 

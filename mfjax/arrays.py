@@ -94,7 +94,7 @@ def softplus(odds: Array) -> Array:
     return odds / 2 + log_2cosh(odds / 2)
 
 
-def added(terms: Iterable[Any]) -> Array:
+def added(terms: Iterable[Any]) -> Any:
     return reduce(operator.add, terms)
 
 

@@ -169,13 +169,14 @@ class Naming:
 
 
 def is_by_name(values: object, naming: Naming, size: int) -> bool:
-    """A frame or a series with every variable, and none of their names, goes by position."""
+    """A frame or a series goes by position if it has every variable, and not their names."""
     if isinstance(values, list | tuple):
         return bool(values) and all(isinstance(row, Mapping) for row in values)
-    if isinstance(values, Mapping) or not hasattr(values, "keys"):
+    if isinstance(values, Mapping) or not hasattr(values, "keys") or not naming.names:
         return isinstance(values, Mapping)
     keys = list(values.keys())
-    return len(keys) != size or any(map(naming.knows, keys))
+    most = all if keys == list(range(size)) else any
+    return len(keys) != size or most(map(naming.knows, keys))
 
 
 def padded_labels(labels: Labels) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -21,8 +22,10 @@ def rows(settings):
         return
     for name, side in ("china", 256), ("flower", 256), ("china", 1024):
         h, image = problem(name, side)
-        model, whole = mf.DenseCRF.from_image(h, image), lambda x=(h, image): layer(*x)
-        cold, times = seconds(whole), warm(whole, lambda model=model: steps(model))
+        model, whole = mf.DenseCRF.from_image(h, image), partial(layer, h, image)
+        compiled = jax.jit(lambda h, model=model: steps(model.replace(h=h)))
+        cold = seconds(whole)
+        times = warm(whole, partial(steps, model), partial(compiled, model.h))
         labels, theirs = pydensecrf(settings.densecrf, h, image)
         run = process("-m", "benchmarks.jobs.dense_crf", name, side)
         yield {
@@ -30,6 +33,7 @@ def rows(settings):
             "Same labels": f"{np.mean(whole().argmax(axis=1) == labels):.1%}",
             "With the lattice, ms": f"{ms(times[0])} ({theirs[0] / times[0]:.1f}×)",
             "On a built one, ms": f"{ms(times[1])} ({theirs[1] / times[1]:.1f}×)",
+            "The same under `jit`": f"{ms(times[2])} ({theirs[1] / times[2]:.1f}×)",
             "pydensecrf, ms": " and ".join(map(ms, theirs)),
             "First call, s": f"{cold:.1f}",
             "Peak MB with a gradient": f"{run.megabytes:,.0f}",

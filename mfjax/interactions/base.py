@@ -121,6 +121,11 @@ class Interaction(Module):
     def table_entries(self) -> int:
         return sum(math.prod(shape) * count for count, shape in self._groups)
 
+    @property
+    def lowered_entries(self) -> int:
+        """Estimate the numbers that lowering adds, if they far outnumber the model's own."""
+        return 0
+
     def series_entries(self, order: int) -> int:
         """Estimate the numbers that a term of Plefka's series needs."""
         return 8 * self.table_entries

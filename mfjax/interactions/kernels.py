@@ -1,6 +1,8 @@
 """One table between all pairs of variables, weighted by Gaussian kernels of their features."""
 
+from abc import abstractmethod
 from functools import partial
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -8,41 +10,36 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from mfjax.arrays import Scalar, Vector, added, einsum, fusion_barrier, inner
+from mfjax.arrays import Scalar, Vector, added, einsum, fusion_barrier, inner, matmul
 from mfjax.interactions import sweeps
 from mfjax.interactions.base import Linear
 from mfjax.interactions.dense import AllPairs
-from mfjax.interactions.filters.base import Filter, Listed, Rows
+from mfjax.interactions.filters.base import Features, Rows, kernel
+from mfjax.interactions.filters.kernel import Kernel
 from mfjax.interactions.pairs import quadratic
 from mfjax.interactions.system import System
-from mfjax.pytree import Module
 from mfjax.solve.noise import uniform
 from mfjax.structure.tables import pair_variances, strength
 from mfjax.variables.base import States
 from mfjax.variables.categorical import Categorical
 
 
-class Kernel(Module):
-    """A filter, with a factor on each side of it."""
-
-    gaussian: Filter
-    sides: Float[Array, "n 1"]
-
-    @classmethod
-    def of(cls, gaussian: Filter, normalize: bool) -> "Kernel":
-        ones = jnp.ones_like(gaussian.features[:, :1])
-        return cls(gaussian, lax.rsqrt(1 + gaussian(ones)) if normalize else ones)
-
-
 class Kernels(AllPairs):
     variables: Categorical  # in rows
-    kernels: list[Kernel]
-    w: Float[Array, " m"]
-    table: Float[Array, "k k"] | None  # symmetric; None for the identity
+    compatibility: Float[Array, "k k"] | None  # symmetric; None for the identity
+
+    @abstractmethod
+    def sums(self, rows: Rows) -> Rows:
+        """Multiply by the weights of the pairs."""
 
     @property
-    def is_listed(self) -> bool:
-        return isinstance(self.kernels[0].gaussian, Listed)
+    def table(self) -> Float[Array, "k k"]:
+        identity = jnp.eye(self.variables.layout.blocks[0].states, dtype=self.dtype)
+        return identity if self.compatibility is None else self.compatibility
+
+    @property
+    def tie(self) -> Float[Array, " 1"]:
+        return strength(self.table.reshape(-1, 1), self.table.shape)
 
     def series_entries(self, order: int) -> int:
         return 8 * self.variables.size**2 if order > 1 else 8 * len(self.variables.owner)
@@ -50,34 +47,81 @@ class Kernels(AllPairs):
     def energy(self, mean: Vector) -> Scalar:
         return quadratic(jax.tree_util.Partial(Kernels._field), self, mean) / 2
 
+    def _field(self, mean: Vector) -> Vector:
+        sums = self.sums(self.variables.marginals_of(mean))
+        field = sums if self.compatibility is None else einsum("ia,ab->ib", sums, self.table)
+        return fusion_barrier(field).ravel()
+
+
+class Listed(Kernels):
+    """The kernels themselves, for a few variables."""
+
+    matrix: Float[Array, "n n"]
+
+    @classmethod
+    def of(
+        cls,
+        variables: Categorical,
+        table: Array | None,
+        features: list[Features],
+        w: Float[Array, " m"],
+        normalize: bool,
+    ) -> Self:
+        def weighted(weight: Scalar, points: Features) -> Float[Array, "n n"]:
+            full = kernel(points, points)
+            sides = lax.rsqrt(full.sum(axis=1)) if normalize else jnp.ones_like(full[0])
+            return weight * sides * full * sides[:, None]
+
+        own = jnp.eye(variables.size, dtype=bool)
+        return cls(variables, table, jnp.where(own, 0, added(map(weighted, w, features))))
+
+    @property
+    def lowered_entries(self) -> int:
+        return 3 * self.matrix.size
+
+    def sums(self, rows: Rows) -> Rows:
+        return einsum("ij,jk->ik", self.matrix, rows)
+
     def residual_variance(self, mean: Vector) -> Scalar:
         marginals = self.variables.marginals_of(mean).T
-        variances = pair_variances(self._table, marginals, partial(einsum, "ki,kj->ij"))
-        return inner(self._matrix**2, variances) / 2
+        variances = pair_variances(self.table, marginals, partial(einsum, "ki,kj->ij"))
+        return inner(self.matrix**2, variances) / 2
 
     def log_tables(self) -> list[Float[Array, "f k k"]]:
-        return [self._matrix[np.triu_indices(self.variables.size, 1)][:, None, None] * self._table]
+        return [self.matrix[np.triu_indices(self.variables.size, 1)][:, None, None] * self.table]
 
     def influence(self) -> Linear:
-        tie = strength(self._table.reshape(-1, 1), self._table.shape)
-        return lambda vector: self.replace(w=tie * abs(self.w))._sums(vector[:, None])[:, 0]
+        return partial(matmul, self.tie * abs(self.matrix))
 
     @property
     def sweep_work(self) -> float:
         return sweeps.product_work(self.variables, self.variables.size * len(self.variables.owner))
 
     def sweep(self, system: System, states: States, step: sweeps.Step) -> States:
-        if not self.is_listed:
-            return self._scrambled_sweep(system, states, step)
-        table = step.beta * self._table
+        table = step.beta * self.table
 
         def field(row: Array, chosen: Float[Array, "n k chains"]) -> Float[Array, "k chains"]:
             return einsum("ab,bc->ac", table, einsum("j,jbc->bc", row, chosen))
 
-        return sweeps.one_at_a_time(system, self._matrix, field, states, step)
+        return sweeps.one_at_a_time(system, self.matrix, field, states, step)
 
-    def _scrambled_sweep(self, system: System, states: States, step: sweeps.Step) -> States:
-        """Move a random half at once, which is good for a search though not for sampling."""
+
+class Filtered(Kernels):
+    kernels: list[Kernel]
+    w: Float[Array, " m"]
+
+    @property
+    def is_listed(self) -> bool:
+        return False
+
+    def sums(self, rows: Rows) -> Rows:
+        return added(weight * kernel(rows) for weight, kernel in zip(self.w, self.kernels))
+
+    def influence(self) -> Linear:
+        return lambda vector: self.replace(w=self.tie * abs(self.w)).sums(vector[:, None])[:, 0]
+
+    def sweep(self, system: System, states: States, step: sweeps.Step) -> States:
+        """Give a random half their best labels at once. It only serves the search for a mode."""
 
         def sweep(key: Array, states: States) -> States:
             best = system.variables.draw(0 * states, system.fields(states, step.beta))
@@ -85,24 +129,3 @@ class Kernels(AllPairs):
             return jnp.where(moves[:, self.variables.owner], best, states)
 
         return step.repeat(sweep, states)
-
-    def _field(self, mean: Vector) -> Vector:
-        sums = self._sums(self.variables.marginals_of(mean))
-        field = sums if self.table is None else einsum("ia,ab->ib", sums, self.table)
-        return fusion_barrier(field).ravel()
-
-    def _sums(self, rows: Rows) -> Rows:
-        if self.is_listed:
-            return einsum("ij,jk->ik", self._matrix, rows)
-        terms = [w * k.sides * k.gaussian(k.sides * rows) for w, k in zip(self.w, self.kernels)]
-        return added(terms)
-
-    @property
-    def _matrix(self) -> Float[Array, "n n"]:
-        terms = [w * k.sides * k.gaussian.matrix * k.sides.T for w, k in zip(self.w, self.kernels)]  # type: ignore[attr-defined]
-        return added(terms)
-
-    @property
-    def _table(self) -> Float[Array, "k k"]:
-        states = self.variables.layout.blocks[0].states
-        return jnp.eye(states, dtype=self.w.dtype) if self.table is None else self.table

@@ -205,7 +205,7 @@ def choose_objective(kind: str | None, model: Model, method: Method, gaps: bool)
         return (LayeredChains if isinstance(model, RBM) else PersistentChains)(method, gaps)
     if isinstance(model, RBM) and isinstance(method, Plefka):
         return Relaxation(method, gaps)
-    is_small = len(model.variables.owner) <= MAX_RESPONSE
+    is_small = len(model.variables.owner) <= MAX_RESPONSE and model.outline.couplings.is_listed
     by_moments = kind == "moments" or kind is None and responds and is_small
     return (LinearResponse if by_moments else Objective)(method, gaps)
 

@@ -178,7 +178,8 @@ class Method(Module):
 
     def workspace(self, model: Model) -> int:
         """Estimate the bytes that one member takes."""
-        return self.entries(model.outline) * model.dtype.itemsize + 2 * model.member_bytes
+        entries = self.entries(outline := model.outline) + outline.couplings.lowered_entries
+        return entries * model.dtype.itemsize + 2 * model.member_bytes
 
     def covariance(
         self, problem: Problem, init: Start | None, solver: Solver

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 from numpy.typing import ArrayLike
 
 from mfjax.arrays import Scalar, in_current_precision, is_traced, standard_promotion
+from mfjax.errors import TooLargeError
 from mfjax.interactions.base import Interaction
 from mfjax.interactions.system import System
 from mfjax.models.checks import as_real, common_dtype, on_device
@@ -199,6 +200,8 @@ class Model:
         """Return the same distribution as a `FactorGraph`, in which state 0 is spin -1."""
         from mfjax.models.factor_graph import FactorGraph
 
+        if not self.outline.couplings.is_listed:
+            raise TooLargeError(f"So large a {type(self).__name__} has no tables. Save it as .npz.")
         needed = 16 * self.outline.couplings.table_entries * self.dtype.itemsize
         require_memory(min(needed, 1e30), "A table for each factor", "Keep the model as it is.")
         stacks, constant = _log_tables(self)

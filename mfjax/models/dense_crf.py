@@ -1,10 +1,8 @@
 """The fully connected conditional random field of Krähenbühl and Koltun (2011)."""
 
 import math
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -15,16 +13,13 @@ from numpy.typing import ArrayLike
 
 from mfjax.arrays import (
     Scalar,
-    finite_part,
-    in_current_precision,
     is_traced,
     standard_promotion,
 )
 from mfjax.errors import TooLargeError
-from mfjax.interactions.filters.base import Filter, Listed
-from mfjax.interactions.filters.permutohedral import Permutohedral
-from mfjax.interactions.filters.separable import Axis, Separable, grid_axes
-from mfjax.interactions.kernels import Kernel, Kernels
+from mfjax.interactions.filters.kernel import Grid, Kernel, kept_kernels
+from mfjax.interactions.filters.separable import grid_axes
+from mfjax.interactions.kernels import Filtered, Kernels, Listed
 from mfjax.interactions.system import System
 from mfjax.models.base import Model
 from mfjax.models.checks import (
@@ -36,9 +31,7 @@ from mfjax.models.checks import (
     derived,
     on_device,
 )
-from mfjax.solve.batch import map_members
-from mfjax.solve.memory import first_where, require_memory
-from mfjax.solve.rules import one_by_one
+from mfjax.solve.memory import first_where
 from mfjax.structure.layout import row_layout
 from mfjax.variables.categorical import Categorical
 
@@ -49,7 +42,7 @@ COLOUR_WIDTH = 13.0
 
 class Filtering(NamedTuple):
     normalize: bool
-    grids: tuple[tuple[Axis, ...] | None, ...]  # for each kernel
+    grids: tuple[Grid, ...]  # for each kernel
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False, kw_only=True)
@@ -162,21 +155,21 @@ class DenseCRF(Model):
         if self.size <= MAX_LISTED:
             return {}
         pairs = zip(self.features, self.structure.grids)
-        return {"kernels": [_kept(array, self.normalize, grid) for array, grid in pairs]}
+        return {"kernels": [kept_kernels(self.normalize, grid, array) for array, grid in pairs]}
 
     def plan_ranks(self, plans: dict[str, PyTree[Array]]) -> dict[str, PyTree[int]]:
-        def ranks(kernel: Kernel) -> Kernel:
-            return jax.tree.map(lambda leaf: leaf.ndim - kernel.sides.ndim + 2, kernel)
-
-        return {name: list(map(ranks, kernels)) for name, kernels in plans.items()}
+        return {name: [kernel.ranks for kernel in kernels] for name, kernels in plans.items()}
 
     def lower(self) -> System:
-        kernels = getattr(self.structure, "kernels", None) or [
-            _kernel(self.normalize, *pair) for pair in zip(self.structure.grids, self.features)
-        ]
-        table = self.compatibility
-        table = None if table is None else (table + table.T) / 2
-        couplings = Kernels(self.variables, kernels, self.w, table)
+        table = jax.tree.map(lambda table: (table + table.T) / 2, self.compatibility)
+        couplings: Kernels
+        if self.size <= MAX_LISTED:
+            couplings = Listed.of(self.variables, table, self.features, self.w, self.normalize)
+        else:
+            pairs = zip(self.structure.grids, self.features)
+            kernels = getattr(self.structure, "kernels", None)
+            kernels = kernels or [Kernel.of(self.normalize, *pair) for pair in pairs]
+            couplings = Filtered(self.variables, table, kernels, self.w)
         return System(self.variables, self.h.ravel(), couplings, self.offset)
 
     def is_meaningful(self, name: str, values: Array) -> Bool[Array, "..."]:
@@ -195,41 +188,7 @@ class DenseCRF(Model):
         )
 
 
-def _kernel(normalize: bool, grid: tuple[Axis, ...] | None, features: Array) -> Kernel:
-    # Without the barrier, the compiler would build the filter of constant features, slowly.
-    features = finite_part(jax.lax.optimization_barrier(features))
-    gaussian: Filter = Listed(features)
-    if len(features) > MAX_LISTED:
-        gaussian = Separable.of(features, grid) if grid else Permutohedral.of(features)
-    return Kernel.of(gaussian, normalize)
-
-
-@partial(jax.jit, static_argnums=(1, 2))
-@standard_promotion()
-def _kernels(features: Array, normalize: bool, grid: tuple[Axis, ...] | None) -> Kernel:
-    n, d = features.shape[-2:]
-    each = 0 if grid else 4 * n * (d + 1) * (2 * d + 4)
-    job = f"The lattice of features {features.shape}"
-    require_memory(each * (2 + features.size // (n * d)), job, "Use a smaller batch or image.")
-    build = partial(_kernel, normalize, grid)
-    return map_members(one_by_one(build), in_current_precision(features), 2, each)
-
-
-_KEPT: dict[tuple, Kernel] = {}
-
-
-def _kept(features: Array, *options: Any) -> Kernel:
-    if not isinstance(features, jax.Array) or is_traced(features):
-        return _kernels(features, *options)
-    key = id(features), jax.dtypes.canonicalize_dtype(features.dtype), *options
-    if key not in _KEPT:
-        with jax.core.eval_context():  # it must outlive any trace
-            _KEPT[key] = _kernels(features, *options)
-        weakref.finalize(features, _KEPT.pop, key, None)
-    return _KEPT[key]
-
-
-def _checked_grid(number: int, features: Any, size: int) -> tuple[Axis, ...] | None:
+def _checked_grid(number: int, features: Any, size: int) -> Grid:
     if features.ndim < 2 or features.shape[-2] != size or not features.shape[-1]:
         raise ValueError(
             f"features[{number}] has shape {features.shape}, but h has {size:,} variables, so it "

@@ -9,9 +9,9 @@ from scipy.special import softmax
 from sklearn.datasets import load_sample_image
 
 import mfjax as mf
+from mfjax.interactions.filters.kernel import _KEPT
 from mfjax.interactions.filters.permutohedral import Permutohedral
 from mfjax.interactions.filters.separable import Separable, grid_axes
-from mfjax.models import dense_crf
 from tests import oracles
 
 RNG = np.random.default_rng(0)
@@ -110,11 +110,11 @@ def test_the_derivative_in_a_width_is_close_to_the_true_one():
 
 
 def test_a_filter_lives_as_long_as_its_features():
-    model, before = mf.DenseCRF.from_image(H, IMAGE, W, TABLE), len(dense_crf._KEPT)
+    model, before = mf.DenseCRF.from_image(H, IMAGE, W, TABLE), len(_KEPT)
     assert model.plans()["kernels"][1] is model.replace(h=-model.h).plans()["kernels"][1]
     del model
     gc.collect()
-    assert len(dense_crf._KEPT) <= before
+    assert len(_KEPT) <= before
 
 
 def test_the_mode_beats_the_likeliest_labels():
@@ -153,6 +153,8 @@ def test_it_is_saved(table, tmp_path):
         (lambda: mf.DenseCRF.from_image(H, IMAGE / 255), r"Pass 255 \* image"),
         (lambda: mf.DenseCRF.from_image(H, IMAGE, smoothness_width=0), "above 0"),
         (lambda: mf.sample(jax.random.key(0), MODEL, 1), "does not apply"),
+        (lambda: mf.estimate_error(MODEL), "no second opinion"),
+        (MODEL.to_factor_graph, "has no tables"),
     ],
 )
 def test_bad_arguments(build, message):

@@ -9,7 +9,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
-from mfjax.arrays import einsum, fusion_barrier, transposed
+from mfjax.arrays import fusion_barrier, transposed
 from mfjax.pytree import Module
 from mfjax.solve.rules import custom_jvp, one_by_one
 
@@ -28,20 +28,6 @@ class Filter(Module):
 
     def __call__(self, rows: Rows) -> Rows:
         return _filtered(self, rows)
-
-
-class Listed(Filter):
-    """The kernel itself, for a few points."""
-
-    @property
-    def matrix(self) -> Float[Array, "n n"]:
-        own = jnp.eye(len(self.features), dtype=bool)
-        return jnp.where(own, 0, kernel(self.features, self.features))
-
-    def sums(self, rows: Rows) -> Rows:
-        return einsum("ij,jk->ik", self.matrix, rows)
-
-    __call__ = sums
 
 
 def kernel(some: Float[Array, "s d"], others: Features) -> Float[Array, "s n"]:

@@ -44,7 +44,7 @@ def search_entries(outline: Outline, method: Method, hopeful: bool) -> int:
     own = method.chains * chain if isinstance(method, Gibbs) else method.entries(outline)
     if outline.couplings.has_relaxation:
         return 16 * states + own * (not hopeful)
-    return own + dual * (dual <= MAX_DUAL_ENTRIES)
+    return own + outline.couplings.lowered_entries + dual * (dual <= MAX_DUAL_ENTRIES)
 
 
 def search(
