@@ -55,9 +55,7 @@ class Naming:
             if (place := self.place(name)) in columns:
                 raise ValueError(f"The variable {name!r} is given twice. Leave one out.")
             columns[place] = self._column(place, int(counts[place]), cells)
-        shapes = {np.shape(column) for column in columns.values()} or {
-            getattr(given, "shape", ())[:-1]
-        }
+        shapes = set(map(np.shape, columns.values())) or {getattr(given, "shape", ())[:-1]}
         try:
             values = np.full((*np.broadcast_shapes(*shapes), self.size), np.nan)
         except ValueError:
@@ -138,34 +136,27 @@ class Naming:
         labels = self.labels[place] if self.labels else ()
         if isinstance(cell, str) and cell and cell in labels:
             return labels.index(cell)
-        states = self.states(place, count)
-        alike = [
-            s for s in states if labels and cell is not None and meaning(labels[s]) == meaning(cell)
-        ]
-        if len(alike) == 1:
+        states, number = self.states(place, count), number_in(cell)
+        alike = [s for s, label in enumerate(labels) if label and meaning(label) == meaning(cell)]
+        if len(alike) == 1 and cell is not None:
             return alike[0]
-        if math.isnan(number := number_in(cell)):
-            return math.nan
-        is_truth = str(cell).strip().lower() in WORDS
-        truths = [WORDS.get(label.lower()) for label in labels if label]
-        if set(truths) == {0, 1} and number in truths:
-            # Where "yes" comes first, a 1 could mean either state.
-            if is_truth or truths.index(number) == number:
-                return truths.index(number)
-        elif (
-            not labels
-            and number in states.values()
-            or (
-                labels
-                and not is_truth
-                and number in states
-                and all(meaning(x)[0] == OTHER for x in labels if x)
-            )
-        ):
+        if math.isnan(number):
             return number
-        name = self.names[place] if self.names else place
-        shown = [str(label) for label in states.values()]
+        code = _numbered(labels, number, cell) if labels else number
+        if code in (states if labels else states.values()):
+            return code
+        name, shown = self.names[place] if self.names else place, list(map(str, states.values()))
         raise ValueError(f"{name!r} has no state {cell!r}. {_hint(cell, shown)}")
+
+
+def _numbered(labels: tuple[str, ...], number: float, cell: object) -> float:
+    """Find the state that a number or a truth value can only mean; else NaN."""
+    is_truth, truths = _folded(cell) in WORDS, [WORDS.get(_folded(label)) for label in labels]
+    if set(truths[:2]) == {0, 1} and not any(labels[2:]) and number in truths:
+        # Where "yes" comes first, a 1 could mean either state.
+        return truths.index(number) if is_truth or truths[0] == 0 else math.nan
+    has_numbers = any(meaning(label)[0] != OTHER for label in labels)
+    return math.nan if is_truth or has_numbers else number
 
 
 def is_by_name(values: object, naming: Naming, size: int) -> bool:

@@ -33,13 +33,13 @@ def through_band(
     """The table is constant along its diagonals, and least on all but those near the main one."""
     states, least, top = len(table), table.min(), fusion_barrier(max_rows(cavity))
     padding = [(radius, radius)] + [(0, 0)] * weights.ndim
-    gains = _spread(table[: 2 * radius + 1, radius] - least, weights) * weights
+    band = _spread(table[: 2 * radius + 1, radius], weights)
     if semiring is MAX_PRODUCT:
         logs = fusion_barrier(jnp.pad(cavity, padding, constant_values=-jnp.inf))
-        terms = (logs[d : d + states] + gain for d, gain in enumerate(gains))
-        return reduce(jnp.maximum, terms, top) + least * weights
+        terms = (logs[d : d + states] + entry * weights for d, entry in enumerate(band))
+        return reduce(jnp.maximum, terms, top + least * weights)
     odds = fusion_barrier(jnp.pad(fusion_barrier(jnp.exp(cavity - finite_part(top))), padding))
-    total, excesses = fusion_barrier((sum_rows(odds), jnp.exp(gains) - 1))
+    total, excesses = fusion_barrier((sum_rows(odds), jnp.exp((band - least) * weights) - 1))
     terms = (odds[d : d + states] * excess for d, excess in enumerate(excesses))
     return jnp.log(sum(terms, total)) + (finite_part(top) + least * weights)
 

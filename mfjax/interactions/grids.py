@@ -1,8 +1,8 @@
 """The mode of a grid with one weighted table, and a bound on it, from its rows and columns.
 
 Tree-reweighted messages run along all the rows at once, there and back, and then along all the
-columns (Kolmogorov 2006; Xu, Ajanthan and Hartley 2020). The state that they lead to is improved by
-solving every other line exactly, given those between.
+columns. The state that they lead to is improved by solving every other line exactly, given those
+between.
 """
 
 from functools import partial
@@ -61,9 +61,8 @@ class Grid(NamedTuple):
             columns = (diagonal - rows) % width
             above = self.down[rows - 1, columns, None] * take(self.table, jnp.roll(before, 1))
             left = self.across[rows, columns - 1, None] * take(self.table, before)
-            return (
-                chosen := (logs[rows, columns] + above + left).argmax(axis=1).astype("int32")
-            ), chosen
+            chosen = lax.argmax(logs[rows, columns] + above + left, 1, "int32")
+            return chosen, chosen
 
         first = varying_alike((0 * rows, self))[0]
         diagonals = lax.scan(step, first, jnp.arange(height + width - 1, dtype="int32"))[1]
@@ -78,9 +77,8 @@ class Grid(NamedTuple):
         )
         beside = weights[..., None] * take(self.table, left)
         beside += self.across[:, lines, None] * take(self.table.T, right)
-        chain = Chain(
-            self.own[..., lines] + fusion_barrier(beside).mT, self.down[:, lines], self.table
-        )
+        own = self.own[..., lines] + fusion_barrier(beside).mT
+        chain = Chain(own, self.down[:, lines], self.table)
         return labels.at[:, lines].set(chain.chosen(chain.messages(send, True)[0], Chooser()))
 
 

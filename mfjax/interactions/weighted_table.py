@@ -95,18 +95,18 @@ class WeightedTable(Interaction):
 
     @property
     def least_width(self) -> int:
-        if not (diagonals := self.graph.diagonals) or not (shape := diagonals.grid_shape):
-            return 0
-        return min(shape) - (2 * math.prod(shape) - sum(shape) - self.w.size)
+        """A full grid's is its shorter side, and each missing edge takes off at most 1."""
+        shape = self.graph.grid_shape
+        return min(shape) - (2 * math.prod(shape) - sum(shape) - self.w.size) if shape else 0
 
     @property
     def has_relaxation(self) -> bool:
-        return bool(self.graph.diagonals and self.graph.diagonals.grid_shape)
+        return bool(self.graph.grid_shape)
 
     def relaxed(self, system: System) -> Relaxed:
-        shape = self.graph.diagonals.grid_shape  # type: ignore[union-attr]
-        own, (across, down) = _own(system), self.placed(self.w).reshape(2, *shape)  # type: ignore[misc]
-        grid = grids.Grid(own.reshape(-1, *shape).swapaxes(0, 1), down, across, self.table)  # type: ignore[misc]
+        shape, own = self.graph.grid_shape, _own(system)
+        across, down = self.placed(self.w).reshape(2, *shape)
+        grid = grids.Grid(own.reshape(-1, *shape).swapaxes(0, 1), down, across, self.table)
         labels, bound = grids.best_labels(grid)
         return Relaxed(labels.ravel().astype(own.dtype), bound)
 

@@ -39,6 +39,8 @@ def option(name: str, value: str | bool) -> str:
 
 def read_sheet(text: str, separator: str | None, header: bool | None) -> Sheet:
     text = text.replace("\ufeff", "")  # each of several exports may start with one
+    if hint := re.match(r'"?sep=(.)"?(?=\n)', text):  # for Excel
+        text, separator = text[hint.end() :], separator or hint[1]
     if len(lines := text.split("\n")) > 2 * TOP_LINES:
         with suppress(ValueError):
             return _read_numbers(lines, separator, header)

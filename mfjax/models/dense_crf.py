@@ -11,11 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 from numpy.typing import ArrayLike
 
-from mfjax.arrays import (
-    Scalar,
-    is_traced,
-    standard_promotion,
-)
+from mfjax.arrays import Scalar, is_traced, standard_promotion
 from mfjax.errors import TooLargeError
 from mfjax.interactions.filters.kernel import Grid, Kernel, kept_kernels
 from mfjax.interactions.filters.separable import grid_axes
@@ -120,21 +116,8 @@ class DenseCRF(Model):
             normalize: As for the model.
         """
         h, image = _as_pixels(as_real("h", h), as_real("image", image))
-        if (
-            colour_width is None
-            and not is_traced(image)
-            and 0 < abs(np.asarray(image)).max() <= 1
-            and image.dtype.kind == "f"
-        ):
-            raise ValueError(
-                "The image's values are within ±1, but the usual colour_width is for 0 to 255. "
-                f"Pass 255 * image, or colour_width={COLOUR_WIDTH / 255:.2g}."
-            )
-        widths = (
-            smoothness_width,
-            appearance_width,
-            COLOUR_WIDTH if colour_width is None else colour_width,
-        )
+        colour_width = _usual_colour_width(image) if colour_width is None else colour_width
+        widths = smoothness_width, appearance_width, colour_width
         if not is_traced(widths) and not all(np.all(np.asarray(width) > 0) for width in widths):
             raise ValueError(f"The widths must be above 0, not {widths}.")
         dtype, (*batch, rows, columns, channels) = common_dtype(h), image.shape
@@ -183,9 +166,7 @@ class DenseCRF(Model):
         return super().with_learned(proposal).unchecked(features=self.features, compatibility=table)
 
     def _describe(self) -> str:
-        return "{:,} variables of {} labels, {} kernels".format(
-            *self.h.shape[-2:], len(self.features)
-        )
+        return f"{self.size:,} variables of {self.h.shape[-1]} labels, {len(self.features)} kernels"
 
 
 def _checked_grid(number: int, features: Any, size: int) -> Grid:
@@ -201,9 +182,8 @@ def _checked_grid(number: int, features: Any, size: int) -> Grid:
             f"features[{number}] has {features.shape[-1]} axes, and past {MAX_LISTED:,} variables "
             f"the limit is {MAX_AXES}. Project them on fewer."
         )
-    return (
-        None if features.ndim > 2 or is_traced(features) else grid_axes(np.asarray(features, float))
-    )
+    is_known = features.ndim == 2 and not is_traced(features)
+    return grid_axes(np.asarray(features, float)) if is_known else None
 
 
 def _check_symmetric(table: Any) -> None:
@@ -212,6 +192,15 @@ def _check_symmetric(table: Any) -> None:
             "compatibility is not symmetric, but the pairs of a DenseCRF have no direction. "
             "Pass its symmetric part, (C + C.T) / 2."
         )
+
+
+def _usual_colour_width(image: Any) -> float:
+    if image.dtype.kind == "f" and not is_traced(image) and 0 < abs(np.asarray(image)).max() <= 1:
+        raise ValueError(
+            "The image's values are within ±1, but the usual colour_width is for 0 to 255. "
+            f"Pass 255 * image, or colour_width={COLOUR_WIDTH / 255:.2g}."
+        )
+    return COLOUR_WIDTH
 
 
 def _as_pixels(h: Any, image: Any) -> tuple[Any, Any]:

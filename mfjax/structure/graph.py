@@ -72,6 +72,19 @@ class Graph(Hypergraph):
         return Diagonals.of(self.edges, self.size)
 
     @cached_property
+    def grid_shape(self) -> tuple[int, ...]:
+        """The rows and columns, if this is part of a grid whose edges point right and down."""
+        steps = self.diagonals.offsets if self.diagonals else ()
+        if len(steps) != 2 or steps[0] != 1 or self.size % (width := steps[1]):
+            return ()
+        first, second = self.edges.T
+        return (
+            ()
+            if ((second == first + 1) & (second % width == 0)).any()
+            else (self.size // width, width)
+        )
+
+    @cached_property
     def blocking(self) -> Blocking:
         """The ends are those of `edges`, flattened."""
         return Blocking.of(self.colours, self.edges.ravel())

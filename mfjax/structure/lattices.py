@@ -50,15 +50,3 @@ class Diagonals(NamedTuple):
     @property
     def is_chain(self) -> bool:
         return self.offsets == (1,)
-
-    @property
-    def grid_shape(self) -> tuple[int, int] | None:
-        """The rows and columns, if all the edges point to the right or down."""
-        (step, *others), size = self.offsets, self.edges.shape[1]
-        if step != 1 or len(others) != 1 or size % (width := others[0]):
-            return None
-        return (
-            None
-            if (self.edges[0, width - 1 :: width] < len(self.places)).any()
-            else (size // width, width)
-        )

@@ -174,6 +174,7 @@ def test_only_a_network_is_saved_as_bif(tmp_path):
     ("name", "text"),
     [
         ("e.json", '{"Grass": "wet", "Sky": null}'),
+        ("e.csv", "sep=;\nRain;Sky;Grass\n;;wet\n"),
         ("e.csv", "Cases\r\n\r\n;sky;Grass\r\n0;?;WET\r\n"),
     ],
 )

@@ -61,7 +61,7 @@ def kept_kernels(normalize: bool, grid: Grid, features: Float[Array, "*batch n d
 @standard_promotion()
 def _built(normalize: bool, grid: Grid, features: Float[Array, "*batch n d"]) -> Kernel:
     n, d = features.shape[-2:]
-    each = 0 if grid else 4 * n * (d + 1) * (d + 4)
+    each = 0 if grid else 4 * n * (d + 1) * (d + 4 + 2**d // 32)
     job = f"The lattice of features {features.shape}"
     require_memory(each * (4 + features.size // (n * d)), job, "Use a smaller batch or image.")
     build = one_by_one(partial(Kernel.of, normalize, grid))

@@ -5,6 +5,7 @@ lattice's d + 1 directions, and read back. Only corners that some point touches 
 do not commute, and both orders are averaged. What a point sends to itself is taken out exactly.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from itertools import product
@@ -39,34 +40,27 @@ class Permutohedral(Filter):
         origin, turns, shares = _simplices(fixed)
         corners, count, (neighbours, paths) = _vertices(origin, turns)
         own = _own_weights(corners, turns, shares, paths)
-        raw = cls(
-            fixed,
-            transposed(corners),
-            transposed(shares),
-            neighbours,
-            count,
-            own,
-            jnp.ones_like(own[0]),
-        )
-        # How much of the blur is lost to missing vertices depends on the data.
-        probes = np.random.default_rng(0).integers(len(fixed), size=PROBES)
-        exact = kernel(fixed[probes], fixed).sum(axis=1)
-        found = jnp.sum(raw.sums(jnp.ones_like(own)[:, None])[probes, 0] / exact)
-        # One more point, as on a lattice with nothing missing, for when the probes stand alone.
-        d = fixed.shape[1]
-        full = float((4 * np.pi / 3) ** (d / 2) * np.sqrt(d + 1) / 2 ** (d + 1))
-        return raw.replace(
-            features=features, scale=(jnp.sum(1 - 1 / exact) + 1) / (found + 1 / full)
-        )
+        unit = jnp.ones_like(own[0])
+        raw = cls(fixed, transposed(corners), transposed(shares), neighbours, count, own, unit)
+        return raw.replace(features=features, scale=raw._calibration())
+
+    def _calibration(self) -> Float[Array, ""]:
+        """How much of the blur is lost to missing vertices depends on the data."""
+        size, d = self.features.shape
+        probes = np.random.default_rng(0).integers(size, size=PROBES)
+        exact = kernel(self.features[probes], self.features).sum(axis=1)
+        found = self.sums(jnp.ones_like(self.own)[:, None])[probes, 0]
+        # In case the probes stand alone, add one from a lattice with nothing missing.
+        full = (4 * math.pi / 3) ** (d / 2) * math.sqrt(d + 1) / 2 ** (d + 1)
+        return (jnp.sum(1 - 1 / exact) + 1) / (jnp.sum(found / exact) + 1 / full)
 
     def sums(self, rows: Rows) -> Rows:
         def through(size: int) -> Rows:
             splats = {"cpu": partial(_splat_in_turn, size), "default": partial(_splat, size)}
             values = lax.platform_dependent(self.corners, self.shares, rows, **splats)
             values = _blurred(values, self.neighbours[..., :size])
-            read = added(
-                s[:, None] * take(values, c) for s, c in zip(self.shares.T, self.corners.T)
-            )
+            ends = zip(self.shares.T, self.corners.T)
+            read = added(share[:, None] * take(values, corner) for share, corner in ends)
             return self.scale * (read - self.own[:, None] * rows)
 
         return _with_room(self.count, self.neighbours.shape[-1], through)
@@ -127,16 +121,16 @@ def _vertices(origin: Array, turns: Array) -> tuple[Array, Array, tuple[Array, A
         found = table.find(table.keys[:, None, firsts] + steps)
         exists = (found >= 0) & (vertices > 0) & (vertices <= numbers[-1])
         ahead = jnp.where(exists, numbers[found], 0)
-        paths, rest = (
-            fusion_barrier(jnp.stack([_paths(ahead), _paths(_reversed(ahead))])),
-            (0, most - size),
-        )
-        return jnp.pad(fusion_barrier(ahead), ((0, 0), rest)), jnp.pad(
-            paths, ((0, 0), rest, (0, 0))
-        )
+        paths = jnp.stack([_paths(ahead), _paths(_reversed(ahead))])
+        return _widened(ahead, most), _widened(paths, most)
 
     count = numbers[-1] + 1
     return take(numbers, places).reshape(sides, -1), count, _with_room(count, most, linked)
+
+
+def _widened(values: Int[Array, "_ vertices ..."], most: int) -> Int[Array, "_ most ..."]:
+    margins = [(0, 0), (0, most - values.shape[1]), (0, 0)]
+    return jnp.pad(fusion_barrier(values), margins[: values.ndim])
 
 
 def _reversed(links: Int[Array, "d+1 vertices"]) -> Int[Array, "d+1 vertices"]:

@@ -26,9 +26,8 @@ def grid_axes(features: Float[np.ndarray, "n d"]) -> tuple[Axis, ...] | None:
     strides = (features != features[0]).argmax(axis=0)
     columns = [column for column in np.argsort(-strides) if strides[column]]
     ends = [len(features), *strides[columns].tolist()]
-    if ends[-1] != 1 or any(
-        outer % inner or outer == inner for outer, inner in zip(ends, ends[1:])
-    ):
+    nested = all(outer > inner and not outer % inner for outer, inner in zip(ends, ends[1:]))
+    if ends[-1] != 1 or not nested:
         return None
     axes = []
     for column, outer, stride in zip(columns, ends, ends[1:]):
