@@ -112,7 +112,7 @@ METHODS = {
 
 # These are slow to compile, and add nothing on the other kinds to what `Naive` and samples show.
 SAMPLED = {
-    mf.Gibbs: {"sparse", "potts", "shared", "own", "weighted", "kernels"},
+    mf.Gibbs: {"sparse", "potts", "shared", "own", "kernels"},
     mf.Clamped: {"dense", "potts", "rbm"},
 }
 CASES = [

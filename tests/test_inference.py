@@ -40,7 +40,7 @@ def test_evidence_is_a_batch_axis():
     [
         ({"evidence": [1, 0, 1, 1, 1, 1]}, r"evidence\[1\] is 0.*NaN"),
         ({"evidence": [1, 1]}, "6 variables"),
-        ({"evidence": {0: 1}}, "one number for each variable"),
+        ({"evidence": {0, 1}}, "one number for each variable"),
         ({"evidence": np.ones((2, 6)), "init": np.zeros((3, 6))}, "do not broadcast"),
         ({"init": np.zeros(5)}, r"must end in \(6,\)"),
         ({"init": np.full(6, 2)}, "between -1 and 1"),

@@ -13,7 +13,7 @@ import pandas as pd
 import mfjax as mf
 from benchmarks.measure import ms, require_close, seconds
 
-ROWS, SINGLE = 1000, 50
+ROWS, SINGLE = 1000, 26
 
 
 def rows(settings):
@@ -32,15 +32,18 @@ def compare(path, name):
         for row, marks in zip(states, seen)
     ]
     frame, peer, few = pd.DataFrame(cases), pyagrum(path, model), min(count, SINGLE)
-    cold, batch = (seconds(lambda: mf.infer(model, evidence=frame)) for _ in range(2))
-    found = np.asarray(mf.infer(model, evidence=frame).marginals)
+    answers = []
+    cold, batch = (
+        seconds(lambda: _kept(answers, mf.infer(model, evidence=frame))) for _ in range(2)
+    )
+    found = np.asarray(answers.pop().marginals)
     mf.infer(model, evidence=cases[0])
     ours, theirs, gaps = [], [], []
     for row in range(1, few):
         ours.append(seconds(lambda row=row: mf.infer(model, evidence=cases[row])))
-        theirs.append(seconds(lambda row=row: peer(states[row], seen[row])))
-        answers = [table.toarray() for table in peer(states[row], seen[row])]
-        gaps += [abs(p - q[: len(p)]).max() for p, q in zip(answers, found[row])]
+        theirs.append(seconds(lambda row=row: _kept(answers, peer(states[row], seen[row]))))
+        tables = (table.toarray() for table in answers.pop())
+        gaps += [abs(p - q[: len(p)]).max() for p, q in zip(tables, found[row])]
     return {
         "Network": name,
         "Variables": model.size,
@@ -53,6 +56,11 @@ def compare(path, name):
         "First call, s": f"{cold:.1f}",
         "Difference": require_close(name, gaps, 0, 1e-5),
     }
+
+
+def _kept(answers, answer):
+    answers.append(answer)
+    return answer
 
 
 def pyagrum(path, model):

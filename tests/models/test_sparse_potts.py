@@ -143,10 +143,12 @@ def test_the_mode_of_a_grid_is_bounded_and_close_to_a_cut():
         assert_allclose(found.log_weight, log_weight(h, edges, w, table, found.state), atol=1e-2)
         assert best - 0.2 < found.log_weight < best + 1e-2 < found.bound + 2e-2 < best + 1
 
-    # Frustration leaves the relaxation loose, so annealing takes over.
-    w, h[:, :2] = rng.choice([-1.0, 1.0], len(edges)), 0
-    found = mf.mode(mf.SparsePotts(h, edges, w, 2 * np.eye(12) - 1))
-    assert 1.33 * 1230 < found.log_weight < found.bound
+
+def test_annealing_takes_over_where_frustration_leaves_the_relaxation_loose():
+    edges, h = mf.grid_edges(27, 27), np.tile([0, 0, -np.inf, -np.inf], (729, 1))
+    w = np.random.default_rng(0).choice([-1.0, 1.0], len(edges))
+    found = mf.mode(mf.SparsePotts(h, edges, w, 2 * np.eye(4) - 1))
+    assert 1.33 * 729 < found.log_weight < found.bound
 
 
 def test_training_recovers_the_table():
