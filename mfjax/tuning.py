@@ -26,6 +26,7 @@ THREAD_BYTES = 2**21  # of workspace, from which a share of a batch is worth a t
 SMALL_GROUP = 2048  # table entries, below which padding is cheaper than a kernel of one's own
 
 # matrix, "Adaptive TAP". Halving does the least work, and a loop keeps the program short.
+SMALL_MATRIX = 31  # rows that are eliminated one by one
 PANEL, PANELLED_SIZES = 48, range(129, 513)
 
 # matrix, "Sampling" and "Exact".

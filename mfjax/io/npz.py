@@ -3,6 +3,7 @@
 import os
 import struct
 import zipfile
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -91,6 +92,8 @@ def read(path: Path) -> Model:
     try:
         kind = {kind.__name__: kind for kind in PLAIN}[str(arrays["kind"])]
         _check_finite(kind, arrays)
+        with suppress(ValueError):  # the model tests its own symmetry, which is most of the work
+            return _build(kind, arrays)
         return _build(kind, _as_meant(kind, arrays))
     except (LookupError, TypeError) as error:
         raise ValueError(

@@ -1,6 +1,6 @@
 """Inverses of dense matrices.
 
-On the CPU, LAPACK sees only small blocks, which XLA's own products join. On larger ones BLAS starts
+On the CPU a definite one goes without LAPACK, in blocks that XLA's own products join. BLAS starts
 threads that spin while they wait, and take many times as long whenever other work wants the cores.
 """
 
@@ -12,12 +12,10 @@ from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, PyTree
 
-from mfjax.arrays import einsum
+from mfjax.arrays import einsum, fusion_barrier
 from mfjax.solve.loop import runs_on_cpu
 from mfjax.solve.rules import custom_jvp
-from mfjax.tuning import LANES, PANEL, PANELLED_SIZES
-
-LAPACK_SIZE = 31  # OpenBLAS starts its threads from 32 × 32
+from mfjax.tuning import LANES, PANEL, PANELLED_SIZES, SMALL_MATRIX
 
 Matrix = Float[Array, "n n"]
 
@@ -61,8 +59,10 @@ def _inverse_factor(matrix: Matrix) -> Matrix:
 
 def _inverse_and_root(matrix: Matrix) -> tuple[Matrix, Matrix]:
     """Return the inverse, and its triangular root: going through that keeps Cholesky's accuracy."""
-    if len(matrix) <= LAPACK_SIZE or not runs_on_cpu():
+    if not runs_on_cpu():
         root = _through_lapack(_inverse_factor, matrix)
+    elif len(matrix) <= SMALL_MATRIX:
+        root = _root_by_rows(matrix)
     elif len(matrix) in PANELLED_SIZES:
         root = _root_by_panels(matrix)
     else:
@@ -81,6 +81,19 @@ def _by_halves(matrix: Matrix) -> tuple[Matrix, Matrix]:
         jnp.block([[first + _times_transposed(corner, corner), cross], [cross.T, last]]),
         jnp.block([[first_root, corner], [jnp.zeros_like(below), last_root]]),
     )
+
+
+def _root_by_rows(matrix: Matrix) -> Matrix:
+    """As by panels, one row wide. A call to LAPACK for each member would cost far more."""
+    index = jnp.arange(len(matrix))
+
+    def eliminate(number: Array, work: Matrix) -> Matrix:
+        row, is_own, later = work[number], index == number, index > number
+        row = fusion_barrier(jnp.where(is_own, 1, row) / jnp.sqrt(row[number]))
+        rest = jnp.where(is_own, 0, work) - jnp.where(later, row, 0)[:, None] * row
+        return jnp.where(is_own[:, None], jnp.where(later, 0, row), rest)
+
+    return lax.fori_loop(0, len(matrix), eliminate, matrix).T
 
 
 def _root_by_panels(matrix: Matrix) -> Matrix:
