@@ -35,9 +35,12 @@ SWEEP_TILE_COST = 200  # of a tile of a sparse sweep, in ends
 MAX_FUSED_ENDS = 8  # of a variable in a tile, past which they are gathered apart
 BLOCK_ENTRIES = 2**18  # that are enumerated at once
 
-# images. A permutohedral lattice is compiled for a few sizes, each this many times the last.
+# dense_crf and mutations. A lattice is compiled for a few sizes, each this many times the last.
 SMALLEST_LATTICE, LATTICE_GROWTH = 2048, 3
 MAX_SPLATTED = 64  # columns, past which XLA no longer compiles their loop as one function
+LOOKUP_STATES, LOOKUP_SIZE = 8, 256  # of a variable and in all, from which lookups beat products
+MAX_AXES, LEADING_AXES = 512, 64  # of the correlations: past the first, only the leading are found
+FUSED_GATHERS = 16  # of rows, that one kernel adds up
 FEW_TERMS = 2**16  # of all the edges' tables, below which no quicker form is compiled
 
 # These also choose the default method. Work is counted in enumerated states, of about 2 ns.

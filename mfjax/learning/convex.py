@@ -10,15 +10,16 @@ import optax
 from jax import lax
 from jaxtyping import Array
 
-from mfjax.arrays import Scalar, einsum, finite_part, inner, matmul, select
+from mfjax.arrays import Scalar, finite_part, inner, matmul, select, transposed
 from mfjax.dispatch import solve_member
-from mfjax.learning.coordinates import Frame, Moments, Pair, with_diagonal
+from mfjax.learning.conditionals import conditional_loss
+from mfjax.learning.coordinates import FLOOR, Frame, Moments, Pair, with_diagonal
 from mfjax.learning.pairwise import Pairwise
-from mfjax.learning.sums import Rows, sum_over_rows
+from mfjax.learning.sums import Rows
 from mfjax.methods.exact.method import Exact
 from mfjax.models.problem import Problem
+from mfjax.solve.quasi_newton import MAX_STEPS, quasi_newton
 
-MAX_STEPS = 2000
 FIELD_PENALTY = 1e-5  # or the field of a Potts state that no row has would run away
 
 
@@ -26,7 +27,7 @@ def loss_of(exact: bool, like: Pairwise, rows: Rows, shares: Array) -> Callable[
     """Return minus the mean (pseudo-)log-likelihood, as a function of the model."""
     if exact:
         return partial(_by_likelihood, Moments.of(like, rows, shares))
-    return partial(_by_conditionals, rows=rows, shares=shares)
+    return partial(conditional_loss, rows=rows, shares=shares)
 
 
 def _by_likelihood(moments: Moments, model: Pairwise) -> Scalar:
@@ -35,98 +36,59 @@ def _by_likelihood(moments: Moments, model: Pairwise) -> Scalar:
     return solve_member(Exact(), Problem(model)).log_z - energy
 
 
-@jax.custom_jvp
-def _by_conditionals(model: Pairwise, rows: Rows, shares: Array) -> Scalar:
-    return sum_over_rows(partial(_block_loss, model), rows, shares)
-
-
-@partial(_by_conditionals.defjvp, symbolic_zeros=True)
-def _by_conditionals_jvp(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
-    """Each block gives its gradient while it is in the cache."""
-    model, rows, shares = primals
-    value, gradient = sum_over_rows(partial(jax.value_and_grad(_block_loss), model), rows, shares)
-    return value, inner(gradient.h, tangents[0].h) + inner(gradient.w, tangents[0].w)
-
-
-def _block_loss(model: Pairwise, rows: Rows, shares: Array) -> Scalar:
-    states = model.states_of(rows)
-    fields = einsum("ri,ij->rj", states, model.w) + model.h
-    if model.has_spins:
-        return _conditional_loss(fields, rows, shares)
-    logs = jax.nn.log_softmax(fields.reshape(*rows.shape, -1)).reshape(states.shape)
-    # A completion that the model forbids counts nothing.
-    return -matmul(shares, jnp.where((shares[:, None] > 0) & (states == 1), logs, 0)).sum()
-
-
-@jax.custom_jvp
-def _conditional_loss(fields: Rows, rows: Rows, shares: Array) -> Scalar:
-    """Σ shares * ln(1 + exp(-2 s f)), whose value and gradient come from one tanh."""
-    size = jnp.abs(fields)
-    losses = size - rows * fields + jnp.log(2 / (1 + jnp.abs(jnp.tanh(fields))))
-    return matmul(shares, losses).sum()
-
-
-@partial(_conditional_loss.defjvp, symbolic_zeros=True)
-def _conditional_loss_jvp(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
-    fields, rows, shares = primals
-    return _conditional_loss(*primals), inner(
-        shares[:, None] * (jnp.tanh(fields) - rows), tangents[0]
-    )
-
-
 @partial(jax.jit, static_argnums=0)
 def score(exact: bool, model: Pairwise, rows: Rows, shares: Array) -> Scalar:
     return -loss_of(exact, model, rows, shares)(model)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jax.jit, static_argnums=(0, 1, 2))
 def minimise(
-    exact: bool, l1: bool, start: Pairwise, rows: Rows, shares: Array, penalty: float, tol: float
+    exact: bool,
+    l1: bool,
+    sparse: bool,
+    start: Pairwise,
+    rows: Rows,
+    shares: Array,
+    penalty: float,
+    tol: float,
 ) -> Pairwise:
-    """Minimise the loss plus `penalty` Σ_{i<j} |w|, or ½ w², to within about `tol` nats a row."""
-    loss = loss_of(exact, start, rows, shares)
-    frame = Frame.of(Moments.of(start, rows, shares), 0 if l1 else penalty)
+    """Minimise the loss plus `penalty` Σ_{i<j} |w|, or ½ w², to within about `tol` nats a row.
+
+    If `sparse`, the pairs that `start` does not couple stay so.
+    """
+    loss, moments = loss_of(exact, start, rows, shares), Moments.of(start, rows, shares)
+    frame = Frame.of(moments, 0 if l1 else penalty)
     if l1:
         return _proximal(loss, frame, start, penalty, tol)
-    # The curvature along a pair of axes is about the sum of their strengths.
-    softness = (frame.strengths + frame.strengths[:, None] + 0.02) ** -0.5
+    variances = jnp.abs(jnp.diagonal(moments.covariance)) + FLOOR
+    like, support = start.unchecked(w=None), start.support if sparse else True
 
-    def model_at(step: Pair) -> Pairwise:
-        return frame.moved(start, (step[0], frame.from_axes(step[1] * softness)))
-
-    def total(step: Pair) -> Scalar:
-        model = model_at(step)
-        value = loss(model) + penalty * inner(model.w, model.w) / 4
-        if not model.has_spins:
-            value += jnp.minimum(penalty, FIELD_PENALTY) * jnp.sum(finite_part(model.h) ** 2)
+    def total(point: Pair) -> Scalar:
+        h, w = point
+        value = loss(start.unchecked(h=h, w=w)) + penalty * inner(w, w) / 4
+        if not start.has_spins:
+            value += jnp.minimum(penalty, FIELD_PENALTY) * jnp.sum(finite_part(h) ** 2)
         return value
 
-    return model_at(_quasi_newton(total, optax.tree.zeros_like((start.h, start.w)), tol))
+    def evaluate(point: Pair) -> tuple[Scalar, Pair]:
+        value, (h, w) = jax.value_and_grad(total)(point)
+        return value, (h, (w + transposed(w)) / 2)
 
+    def free(matrix: Array) -> Array:
+        return jnp.where(support, like.between(matrix), 0)
 
-class _QuasiNewton(NamedTuple):
-    point: Pair
-    state: optax.OptState
-    steps: Array | int = 0
-    idle: Array | int = 0
+    def precondition(gradient: Pair) -> Pair:
+        h, w = gradient
+        scales, mean = jnp.outer(frame.scale, frame.scale), frame.mean
+        pairs = free(w - (h * mean[:, None] + mean * h[:, None]) / 2) / scales
+        # The curvature along a pair of axes is about the mean of their strengths.
+        w = free(frame.filtered(pairs, lambda a, b: 2 / (a + b + 0.02)) / scales)
+        return finite_part(like.with_parameters(h / variances - matmul(w, mean), w).h), w
 
-
-def _quasi_newton(function: Callable[[Pair], Scalar], start: Pair, tol: float) -> Pair:
-    solver, evaluate = optax.lbfgs(), optax.value_and_grad_from_state(function)
-
-    def step(old: _QuasiNewton) -> _QuasiNewton:
-        value, gradient = evaluate(old.point, state=old.state)
-        update, state = solver.update(
-            gradient, old.state, old.point, value=value, grad=gradient, value_fn=function
-        )
-        gain = value - optax.tree.get(state, "value")
-        # A gain that rounding hides is still one: the line search has also looked at the slope.
-        rounding = 8 * jnp.finfo(value.dtype).eps * jnp.abs(value)
-        point = select(gain >= -rounding, optax.apply_updates(old.point, update), old.point)
-        return _QuasiNewton(point, state, old.steps + 1, jnp.where(gain > tol, 0, old.idle + 1))
-
-    first = _QuasiNewton(start, solver.init(start))
-    return lax.while_loop(lambda old: (old.idle < 2) & (old.steps < MAX_STEPS), step, first).point
+    h, w = quasi_newton(
+        evaluate, precondition, (start.with_parameters(start.h, None).h, start.w), tol
+    )
+    return start.unchecked(h=h, w=(w + transposed(w)) / 2)
 
 
 class _Proximal(NamedTuple):

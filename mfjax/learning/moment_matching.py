@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from mfjax.arrays import Vector, finite_part, inner, matmul
 from mfjax.learning.agreement import Agreement, tolerance
-from mfjax.learning.coordinates import Frame, Moments, centred_sums
+from mfjax.learning.coordinates import Frame, Moments, sums_about
 from mfjax.learning.pairwise import Pairwise
 from mfjax.learning.population import Population, rebalanced
 from mfjax.learning.scouts import Scouts, Territory
@@ -35,7 +35,7 @@ LEAST_VARIANCE = 0.03  # or a single chain in a rare pair of states would throw 
 
 
 def matched(
-    model: Pairwise, data: WeightedRows, penalty: float, l1: bool
+    model: Pairwise, data: WeightedRows, penalty: float, l1: bool, sparse: bool
 ) -> tuple[Pairwise, Agreement]:
     """Match in rounds at ever lower rates, then narrow a model that still fails; keep the best."""
     moments, trials = jax.jit(Moments.of)(model, data.rows, data.shares), []
@@ -53,13 +53,15 @@ def matched(
 
     for rate, steps in ROUNDS:
         rows = data.draw(CHAINS)
-        model = _match(l1, data.key(), model, rows, territory, moments, penalty, rate, steps)
+        model = _match(
+            l1, sparse, data.key(), model, rows, territory, moments, penalty, rate, steps
+        )
         if is_good(model, rows):
             break
     if (start := best()).failed:
         for stiffness in STIFFNESSES:
             if is_good(
-                _narrowed(l1, start.model, frame, start.means.mean(axis=0), stiffness), rows
+                _narrowed(sparse, start.model, frame, start.means.mean(axis=0), stiffness), rows
             ):
                 break
     return best().model, best().agreement
@@ -74,7 +76,9 @@ class _Trial(NamedTuple):
 
 
 @partial(jax.jit, static_argnums=0)
-def _narrowed(l1: bool, model: Pairwise, frame: Frame, mean: Vector, stiffness: float) -> Pairwise:
+def _narrowed(
+    sparse: bool, model: Pairwise, frame: Frame, mean: Vector, stiffness: float
+) -> Pairwise:
     """Penalise the square of the direction in which the samples' `mean` is off, in its deviations.
 
     The data's rarest rows can hold up a distant mode, whose weight chains are too slow to judge.
@@ -83,13 +87,14 @@ def _narrowed(l1: bool, model: Pairwise, frame: Frame, mean: Vector, stiffness: 
     strengths = jnp.maximum(frame.strengths, 1)
     along = matmul((mean - frame.mean) / frame.scale, frame.axes) / strengths
     direction = matmul(frame.axes, along) / jnp.sqrt(inner(strengths, along**2))
-    pairs = -stiffness * jnp.outer(direction, direction) * ((model.w != 0) if l1 else 1)
+    pairs = -stiffness * jnp.outer(direction, direction) * (model.support if sparse else 1)
     return frame.moved(model, (0 * direction, finite_part(pairs)))
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=(0, 1))
 def _match(
     l1: bool,
+    sparse: bool,
     key: Array,
     model: Pairwise,
     rows: Rows,
@@ -103,26 +108,27 @@ def _match(
     frame = territory.frame
     # The curvature along a pair of axes is about the product of their strengths.
     strengths = jnp.maximum(frame.strengths, 1)
-    free = ~model.own & ((model.w != 0) if l1 else True)
+    free = ~model.own & (model.support if sparse else True)
     scales = jnp.outer(frame.scale, frame.scale)
 
     def preconditioned(gradient: Float[Array, "s s"]) -> Float[Array, "s s"]:
-        pairs = frame.to_axes(free * model.between(gradient) / scales)
-        return free * frame.from_axes(pairs / jnp.outer(strengths, strengths))
+        pairs = free * model.between(gradient) / scales
+        return free * frame.filtered(pairs, lambda a, b: 1 / jnp.maximum(a, 1) / jnp.maximum(b, 1))
 
     def step(index: Array, carry: tuple[Pairwise, Population, Scouts]) -> tuple:
         (model, population, scouts), keys = carry, jax.random.split(jax.random.fold_in(key, index))
         own, backoff = rebalanced(keys[0], model.lower().given(), population, rows)
         own, scouts = _swept(keys[1], model, territory, own, scouts.restarted(territory, index))
-        shift, products = centred_sums(model.states_of(own) - data.mean, _even(own))
+        shift, products = sums_about(data.mean, model, own, _even(own))
         slope = penalty * (jnp.sign(model.w) if l1 else model.w)
-        fields = matmul(frame.axes, matmul(-shift / frame.scale, frame.axes) / strengths)
+        fields = -shift / frame.scale
+        fields += matmul(frame.axes, matmul(fields, frame.axes) * (1 / strengths - 1))
         pairs = preconditioned(data.covariance - products - slope)
         stranded = (scouts.sweeps_away > PATIENCE).astype(model.dtype)
 
         def push() -> Float[Array, "s s"]:
             """It acts on the couplings alone, so that the means still come out right."""
-            lost = centred_sums(model.states_of(scouts.rows) - data.mean, stranded / stranded.sum())
+            lost = sums_about(data.mean, model, scouts.rows, stranded / stranded.sum())
             away = preconditioned(lost[1])
             return PUSH * away / jnp.maximum(inner(away, lost[1] / scales) / 2, PUSH)
 
@@ -153,10 +159,8 @@ def _check(key: Array, model: Pairwise, rows: Rows, territory: Territory) -> tup
         both, scouts = _swept(jax.random.fold_in(key, index), model, territory, *carry[:2])
 
         def measured() -> tuple:
-            deviations = (model.states_of(both) - centre).reshape(2, len(rows), -1)
-            sums = jax.vmap(centred_sums, (0, None))(
-                deviations, _even(rows) * SPACING / MEASURED_SWEEPS
-            )
+            each = [sums_about(centre, model, some, _even(rows)) for some in jnp.split(both, 2)]
+            sums = jax.tree.map(lambda *x: jnp.stack(x) * SPACING / MEASURED_SWEEPS, *each)
             return jax.tree.map(jnp.add, carry[2], sums)
 
         due = (index >= SETTLING_SWEEPS) & (index % SPACING == 0)

@@ -38,7 +38,8 @@ class Loss(NamedTuple):
     """The penalised likelihood, or pseudolikelihood."""
 
     exact: bool
-    l1: bool
+    l1: bool = False
+    sparse: bool = False  # if so, pairs that are not coupled stay so
 
     def minimised(
         self, start: Pairwise, rows: Rows, shares: Shares, penalty: float, tol: float | None = None
@@ -98,7 +99,7 @@ def _exact_agreement(old: Estimate, data: WeightedRows, loss: Loss) -> Estimate:
 
 def _moment_matching(old: Estimate, data: WeightedRows, loss: Loss) -> Estimate:
     # The pseudolikelihood counts each pair twice, so the same prior is half the penalty here.
-    model, agreement = matched(old.model, data, old.penalty / 2, loss.l1)
+    model, agreement = matched(old.model, data, old.penalty / 2, loss.l1, loss.l1 or loss.sparse)
     return old._replace(model=model, agreement=agreement)
 
 

@@ -16,10 +16,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
-from mfjax.arrays import added, einsum, fusion_barrier, scatter_sum, take, transposed, varying_alike
+from mfjax.arrays import added, einsum, fusion_barrier, scatter_sum, take, transposed
 from mfjax.interactions.filters.base import Features, Filter, Rows, kernel
 from mfjax.interactions.filters.hashing import HashTable, Keys
-from mfjax.tuning import LATTICE_GROWTH, MAX_SPLATTED, SMALLEST_LATTICE
+from mfjax.solve.scatter import scattered
+from mfjax.tuning import LATTICE_GROWTH, SMALLEST_LATTICE
 
 PROBES = 32  # points whose exact sums set the scale
 
@@ -56,8 +57,7 @@ class Permutohedral(Filter):
 
     def sums(self, rows: Rows) -> Rows:
         def through(size: int) -> Rows:
-            splats = {"cpu": partial(_splat_in_turn, size), "default": partial(_splat, size)}
-            values = lax.platform_dependent(self.corners, self.shares, rows, **splats)
+            values = scattered(size, self.corners, self.shares, rows)
             values = _blurred(values, self.neighbours[..., :size])
             ends = zip(self.shares.T, self.corners.T)
             read = added(share[:, None] * take(values, corner) for share, corner in ends)
@@ -165,27 +165,6 @@ def _paths(links: Int[Array, "d+1 vertices"]) -> Int[Array, "vertices words"]:
             paths | further << 2**done if done < 5 else jnp.hstack([paths, further])
         )
     return paths
-
-
-def _splat(size: int, corners: Array, shares: Array, rows: Rows) -> Float[Array, "size k"]:
-    return scatter_sum(shares[..., None] * rows[:, None], corners, size)
-
-
-def _splat_in_turn(size: int, corners: Array, shares: Array, rows: Rows) -> Float[Array, "size k"]:
-    """The CPU compiles a loop over short rows as one function, five times faster than a scatter."""
-    if rows.shape[1] > MAX_SPLATTED:
-        parts = jnp.split(rows, np.arange(MAX_SPLATTED, rows.shape[1], MAX_SPLATTED), axis=1)
-        return jnp.hstack([_splat_in_turn(size, corners, shares, part) for part in parts])
-    at = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
-
-    def add(number: Array, values: Array) -> Array:
-        corner, row = at(ends, number), at(rows, lax.div(number, corners.shape[1]))
-        row = at(values, corner) + at(weights, number) * row
-        return lax.dynamic_update_index_in_dim(values, row, corner, 0, allow_negative_indices=False)
-
-    ends, weights = corners.ravel(), shares.ravel()
-    values = varying_alike((jnp.zeros((size, rows.shape[1]), rows.dtype), rows, ends))[0]
-    return lax.fori_loop(0, len(ends), add, values)
 
 
 def _blurred(values: Array, neighbours: Array) -> Array:
