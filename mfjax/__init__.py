@@ -1,7 +1,8 @@
 """Mean field inference and Boltzmann machine learning in JAX."""
 
 # Each name loads on first use, so that the command can answer --help without importing JAX.
-lazy from mfjax.dca.family import contacts, fit_family, mutation_effects
+lazy from mfjax.dca.family import contacts, fit_family
+lazy from mfjax.dca.mutations import mutation_effects
 lazy from mfjax.errors import ConvergenceWarning, TooLargeError
 lazy from mfjax.inference import fixed_point_map, free_energy, infer, plefka_terms
 lazy from mfjax.interactions.base import Interaction

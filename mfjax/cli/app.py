@@ -196,7 +196,21 @@ def contacts(
             metavar="FILE", help="Write the effect of each mutation of the query, as CSV."
         ),
     ] = None,
+    mutant: Annotated[
+        list[str] | None, typer.Option(help="Score only this one, such as A42G or A42G:T50S.")
+    ] = None,
+    samples: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write new sequences, as FASTA.")
+    ] = None,
+    count: Annotated[int, typer.Option(min=1, max=10**6, help="How many to sample.")] = 1000,
     plot: Plot = None,
+    stage: Annotated[
+        str | None,
+        typer.Option(
+            help="mean-field, the default for contacts alone; pseudolikelihood, that for a model "
+            "or mutations; or moments, that for samples."
+        ),
+    ] = None,
     score: Annotated[
         str, typer.Option(help="frobenius, or di for direct information.")
     ] = "frobenius",
@@ -205,17 +219,29 @@ def contacts(
     ] = False,
     identity: Annotated[
         float | None,
-        typer.Option(help="From which sequences share their weight; by default it adapts."),
+        typer.Option(
+            help="From which sequences share their weight; 0.8, or for mean field it adapts."
+        ),
     ] = None,
-    pseudocount: Annotated[float, typer.Option(help="The share of even frequencies.")] = 0.8,
+    pseudocount: Annotated[
+        float | None, typer.Option(help="For mean field, the share of even frequencies: 0.8.")
+    ] = None,
+    penalty: Annotated[
+        float | None, typer.Option(help="For the other stages; by default the published one.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="For the chains.")] = 0,
     alphabet: Annotated[
         str | None, typer.Option(help="protein or rna; by default it is recognised.")
     ] = None,
 ) -> None:
     """Predict the contacts of a protein or RNA from an alignment of its family."""
     with session(float64=False):
-        outputs = families.Outputs(output, model, mutations, plot)
-        families.run(alignment, alphabet, outputs, score, with_gaps, identity, pseudocount)
+        outputs = families.Outputs(output, model, mutations, samples, plot)
+        asked = families.Questions(score, with_gaps, mutant or [], count)
+        options = {"stage": stage, "identity": identity, "seed": seed}
+        options |= {"pseudocount": pseudocount, "penalty": penalty}
+        status = families.run(alignment, alphabet, outputs, asked, options)
+    raise typer.Exit(status)
 
 
 def main() -> None:

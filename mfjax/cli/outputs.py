@@ -1,11 +1,14 @@
 """The files that a command writes: checked before the work, and put in place together."""
 
+import csv
 import importlib
-from collections.abc import Callable
+import io
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
+from mfjax.cli.session import inert
 from mfjax.io.files import naming, replacing, require_writable
 
 PICTURES = (".png", ".pdf", ".svg")
@@ -45,3 +48,14 @@ def picture(path: Path | None, panels: int, draw: Callable[..., Any]) -> tuple[P
         figure.savefig(file, format=Path(str(path)).suffix[1:].lower(), dpi=150)
 
     return path, write
+
+
+def as_csv(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
+    def cell(value: Any) -> Any:
+        if isinstance(value, str):  # a spreadsheet would run what starts like a formula
+            return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + inert(value)
+        return f"{value:.6g}" if isinstance(value, float) else value
+
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(cell, row) for row in (header, *rows))
+    return text.getvalue()

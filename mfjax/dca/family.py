@@ -1,33 +1,40 @@
 """The Potts model of a family of sequences, and what it says of contacts and mutations."""
 
 import numbers
+from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 from numpy.typing import ArrayLike
 
 from mfjax.arrays import first_true, standard_promotion
+from mfjax.dca.estimates import by_likelihood, by_mean_field
+from mfjax.dca.mutations import mutation_effects
 from mfjax.dca.scores import Scores, corrected_norms, direct_information
 from mfjax.dca.weights import adaptive_identity, share_of_each
 from mfjax.errors import TooLargeError
+from mfjax.failures import warn
 from mfjax.io.alignment import GAP, Alignment, load_alignment
 from mfjax.learning.data import Table
-from mfjax.learning.frequencies import mean_field_potts, require_room
-from mfjax.learning.repeats import distinct_rows
+from mfjax.learning.frequencies import require_room
+from mfjax.learning.repeats import Counted, distinct_rows
 from mfjax.models.base import Model
 from mfjax.models.potts import Potts
-from mfjax.models.problem import as_evidence
 from mfjax.progress import progress_bar
+from mfjax.sampling import sample
 
 Sequences = str | PathLike | Alignment | ArrayLike
 
 SCORES = ("frobenius", "di")
+MATRICES = {"mean-field": 6, "pseudolikelihood": 17, "moments": 24}  # like `w`, that each holds
+IDENTITY = 0.8  # as in plmc
 PSEUDOCOUNT = 0.8  # Baldassi et al. (2014), for the Frobenius norm
+SWEEPS = 500
+DISAGREES = "The model's samples do not agree with the family."
 MAX_ROWS, MAX_STATES = 2_000_000, 127
 
 
@@ -37,10 +44,13 @@ class Family:
 
     Attributes:
         model: The `Potts` model, in the zero-sum gauge.
-        frequencies: Of each state in each column, weighted and with the pseudocount.
+        frequencies: Of each state in each column, weighted, and with the pseudocount or half a
+            sequence more.
         weights: Of each sequence.
         identity: From which two sequences counted as alike.
         gap: The state of the gap, if there is one.
+        stage: What the model was fitted by.
+        converged: After "moments", whether the model's samples agree with the family.
     """
 
     model: Potts
@@ -48,6 +58,8 @@ class Family:
     weights: Float[np.ndarray, " rows"]
     identity: float
     gap: int | None
+    stage: str = "mean-field"
+    converged: bool = True
 
     @property
     def effective_size(self) -> float:
@@ -56,14 +68,28 @@ class Family:
     @standard_promotion()
     def contacts(self, score: str = "frobenius", with_gaps: bool = False) -> Scores:
         """Score each pair of columns, as `mfjax.contacts` does."""
-        check_options(score)
+        check_score(score)
         if score.lower() == "di":
             return direct_information(self.model.w, self.frequencies)
         return corrected_norms(self.model.w, None if with_gaps else self.gap)
 
+    def mutation_effects(self, mutants: str | Sequence[str] | None = None) -> Float[Array, "..."]:
+        """Score mutants of the query, as `mfjax.mutation_effects` does."""
+        return mutation_effects(self.model, None, mutants)
+
+    def sample(self, count: int, seed: int = 0, sweeps: int = SWEEPS) -> list[str]:
+        """Draw sequences as text, each after `sweeps` Gibbs sweeps from a random start."""
+        if (labels := self.model.labels) is None:
+            raise ValueError(
+                "An array has no letters. Draw states with mf.sample(key, family.model, count)."
+            )
+        starts = np.full((count, self.model.size), np.nan) if count > 0 else None
+        drawn = sample(jax.random.key(seed), self.model, count, init=starts, sweeps=sweeps)
+        return list(map("".join, np.array(labels[0])[np.asarray(drawn, int)]))
+
     def __repr__(self) -> str:
         return (
-            f"Family({self.model!r}, {len(self.weights):,} sequences that count as "
+            f"Family({self.model!r} by {self.stage}, {len(self.weights):,} sequences that count as "
             f"{self.effective_size:,.1f} at {self.identity:.0%} identity)"
         )
 
@@ -73,8 +99,9 @@ def contacts(
     *,
     score: str = "frobenius",
     with_gaps: bool = False,
+    stage: str = "mean-field",
     identity: float | None = None,
-    pseudocount: float = PSEUDOCOUNT,
+    pseudocount: float | None = None,
     gap: int | None = None,
     progress: bool = True,
 ) -> Scores:
@@ -85,14 +112,12 @@ def contacts(
         score: "frobenius", the norm of the couplings less the average product, or "di", direct
             information.
         with_gaps: Whether the norm includes the gap's couplings.
-        identity: Sequences with at least this share of equal columns share their weight. By
-            default it follows the family's diversity.
-        pseudocount: The share, above 0, of even frequencies that is mixed into the family's.
+        stage, identity, pseudocount: As for `fit_family`.
         gap: Which state of an array is the gap. By default none is.
         progress: Whether to show a bar, on a terminal.
     """
-    check_options(score)
-    options: Any = {"identity": identity, "pseudocount": pseudocount, "gap": gap}
+    check_score(score)
+    options: Any = {"stage": stage, "identity": identity, "pseudocount": pseudocount, "gap": gap}
     return fit_family(alignment, progress=progress, **options).contacts(score, with_gaps)
 
 
@@ -100,13 +125,30 @@ def contacts(
 def fit_family(
     alignment: Sequences,
     *,
+    stage: str | None = None,
     identity: float | None = None,
-    pseudocount: float = PSEUDOCOUNT,
+    pseudocount: float | None = None,
+    penalty: float | None = None,
     gap: int | None = None,
+    seed: int = 0,
     progress: bool = True,
 ) -> Family:
-    """Fit a Potts model by naive mean field inversion. The arguments are those of `contacts`."""
-    check_options(identity=identity, pseudocount=pseudocount)
+    """Fit a Potts model to a family of sequences.
+
+    Args:
+        alignment: A path, what `load_alignment` returns, or whole numbers (rows, L) from 0.
+        stage: "mean-field" is quick, and good for contacts. "pseudolikelihood" is good for
+            mutations, and the default unless there is a `pseudocount`. "moments" is for sampling.
+        identity: Sequences with at least this share of equal columns share their weight. By
+            default 0.8; for mean field it follows the family's diversity.
+        pseudocount: For mean field, the share of even frequencies that is mixed in: 0.8 by default.
+        penalty: For the other stages, as in `fit`. By default the published one.
+        gap: Which state of an array is the gap. By default none is.
+        seed: For the chains of "moments".
+        progress: Whether to show a bar, on a terminal.
+    """
+    stage = stage or ("pseudolikelihood" if pseudocount is None else "mean-field")
+    _check_options(stage, identity, pseudocount, penalty)
     if isinstance(alignment, str | PathLike):
         alignment = load_alignment(alignment)
     text = {}
@@ -117,73 +159,47 @@ def fit_family(
         rows = _as_states(alignment)
         states = max(2, int(rows.max()) + 1)
     dtype = jax.dtypes.canonicalize_dtype(float)
-    _check(rows, states, gap, dtype)
+    _check(rows, states, gap)
+    require_room(rows.shape[1], states, dtype, MATRICES[stage])
 
     first, which = distinct_rows(rows)
     distinct, copies = rows[first], np.bincount(which)
-    identity = adaptive_identity(distinct, gap) if identity is None else identity
+    if identity is None:
+        identity = adaptive_identity(distinct, gap) if stage == "mean-field" else IDENTITY
     with progress_bar("Weighing sequences", 1, progress) as advance:
         weights = share_of_each(distinct, copies, identity, advance)
-    with progress_bar("Inverting", None, progress):
-        masses = weights * copies
-        even = np.full((rows.shape[1], states), 1 / states, dtype)
-        shares = (masses / masses.sum()).astype(dtype)
-        model, frequencies, singular = _inverted(distinct, shares, even, float(pseudocount))
-        if singular:
-            raise ValueError(f"A pseudocount of {pseudocount} is lost in rounding. Raise it.")
-    return Family(model.labelled(**text), frequencies, weights[which], identity, gap)
+    family = Counted(distinct, weights * copies)
+    with progress_bar(f"Fitting by {stage}", None, progress):
+        if stage == "mean-field":
+            found = by_mean_field(family, states, dtype, pseudocount or PSEUDOCOUNT)
+        else:
+            found = by_likelihood(family, states, dtype, penalty, stage == "moments", seed)
+        model, frequencies, converged = jax.block_until_ready(found)
+    if not converged:
+        warn(f"{DISAGREES} Raise the penalty.")
+    return Family(
+        model.labelled(**text), frequencies, weights[which], identity, gap, stage, converged
+    )
 
 
-@standard_promotion()
-def mutation_effects(model: Potts, sequence: ArrayLike) -> Float[Array, "n q"]:
-    """Return the change of ln p when one position of `sequence` takes each state.
-
-    `sequence` holds states, or is a string of the model's `labels`.
-    """
-    if not isinstance(model, Potts) or model.batch_shape:
-        raise ValueError(f"Mutations are scored by one Potts model, not by {model!r}.")
-    if isinstance(sequence, str):
-        sequence = _spelled(model, sequence.upper())
-    row = as_evidence(model, sequence, "sequence")
-    if row.ndim != 1 or np.isnan(row).any():
-        raise ValueError("Give one sequence, with a state at every position.")
-    return _effects(model, row)
-
-
-@jax.jit
-def _inverted(*arguments: Any) -> tuple[Any, Array, Array]:
-    model, frequencies, singular = mean_field_potts(*arguments)
-    return model.public(), frequencies, singular
-
-
-@jax.jit
-def _effects(model: Potts, row: Float[Array, " n"]) -> Float[Array, "n q"]:
-    system = model.lower()
-    state = system.variables.state_of(row)
-    fields, chosen = system.fields(state[None]).reshape(model.h.shape), state.reshape(model.h.shape)
-    return fields - jnp.where(chosen == 1, fields, 0).sum(axis=1, keepdims=True)
-
-
-def _spelled(model: Potts, sequence: str) -> list[int]:
-    if model.labels is None or len(sequence) != model.size:
-        raise ValueError(
-            f"A string needs a model with labels, and a letter for each of its {model.size} "
-            f"columns; this one has {len(sequence)}. Leave out insertions, or pass states."
-        )
-    for place, (letter, labels) in enumerate(zip(sequence, model.labels), 1):
-        if letter not in labels:
-            raise ValueError(f"Letter {place} is {letter!r}. Use one of {''.join(labels)}.")
-    return [labels.index(letter) for letter, labels in zip(sequence, model.labels)]
-
-
-def check_options(
-    score: str = "frobenius", identity: float | None = None, pseudocount: float = PSEUDOCOUNT
-) -> None:
+def check_score(score: str) -> None:
     if score.lower() not in SCORES:
         raise ValueError(f"There is no score {score!r}. Use 'frobenius' or 'di'.")
+
+
+def _check_options(
+    stage: str, identity: float | None, pseudocount: float | None, penalty: float | None
+) -> None:
     if identity is not None and not 0 <= identity <= 1:
         raise ValueError(f"identity must be a share from 0 to 1, such as 0.8, not {identity}.")
-    if not 0 < pseudocount < 1:
+    if stage not in MATRICES:
+        raise ValueError(f"There is no stage {stage!r}. Choose from {', '.join(MATRICES)}.")
+    name, unused = ("penalty", penalty) if stage == "mean-field" else ("pseudocount", pseudocount)
+    if unused is not None:
+        raise ValueError(f"The stage {stage!r} takes no {name}. Leave it out, or name another.")
+    if penalty is not None and not 0 < penalty < np.inf:
+        raise ValueError(f"penalty must be above 0, not {penalty}. Omit it for the published one.")
+    if pseudocount is not None and not 0 < pseudocount < 1:
         raise ValueError(f"pseudocount must be a share between 0 and 1, not {pseudocount}.")
 
 
@@ -212,7 +228,7 @@ def _as_states(alignment: Sequences) -> Int[np.ndarray, "rows n"]:
     return states
 
 
-def _check(rows: np.ndarray, states: int, gap: int | None, dtype: np.dtype) -> None:
+def _check(rows: np.ndarray, states: int, gap: int | None) -> None:
     if min(rows.shape) < 2:
         raise ValueError(
             "The alignment is {} × {}, which shows no covariation. ".format(*rows.shape)
@@ -225,4 +241,3 @@ def _check(rows: np.ndarray, states: int, gap: int | None, dtype: np.dtype) -> N
             f"The alignment has {len(rows):,} sequences, and the limit is {MAX_ROWS:,}. "
             "Filter it for redundancy first."
         )
-    require_room(rows.shape[1], states, dtype)

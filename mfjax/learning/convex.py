@@ -51,6 +51,7 @@ def minimise(
     shares: Array,
     penalty: float,
     tol: float,
+    field_penalty: float | None = None,
 ) -> Pairwise:
     """Minimise the loss plus `penalty` Σ_{i<j} |w|, or ½ w², to within about `tol` nats a row.
 
@@ -67,7 +68,8 @@ def minimise(
         h, w = point
         value = loss(start.unchecked(h=h, w=w)) + penalty * inner(w, w) / 4
         if not start.has_spins:
-            value += jnp.minimum(penalty, FIELD_PENALTY) * jnp.sum(finite_part(h) ** 2)
+            weight = jnp.minimum(penalty, FIELD_PENALTY) if field_penalty is None else field_penalty
+            value += weight * jnp.sum(finite_part(h) ** 2)
         return value
 
     def evaluate(point: Pair) -> tuple[Scalar, Pair]:

@@ -30,8 +30,14 @@ class Moments(NamedTuple):
     @classmethod
     def of(cls, like: Pairwise, rows: Rows, shares: Shares) -> "Moments":
         """Return those of the statistics of a model `like` this one."""
-        rough = sum_over_rows(
-            lambda rows, shares: matmul(shares, like.states_of(rows)), rows, shares
+
+        def mean_of(rows: Rows, shares: Shares) -> Float[Array, " n"]:
+            return matmul(shares, like.states_of(rows))
+
+        rough = (
+            jnp.zeros_like(like.h)
+            if like.is_sparsely_coded
+            else sum_over_rows(mean_of, rows, shares)
         )
         # About the mean, since a rare unit's variance is a small difference of large products.
         shift, products = sums_about(rough, like, rows, shares)

@@ -38,7 +38,7 @@ def quasi_newton[Tree](
     start: Tree,
     tol: float | Scalar,
 ) -> Tree:
-    """Stop once two steps in a row promise to gain under `tol`. `evaluate` also gives the gradient."""
+    """Stop once two steps in a row promise under `tol`. `evaluate` also gives the gradient."""
     leaves = jax.tree.leaves(start)
     kept = max(2, min(MOST_KEPT, KEPT_ENTRIES // sum(leaf.size for leaf in leaves)))
 

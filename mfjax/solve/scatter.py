@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from mfjax.arrays import added, fusion_barrier, scatter_sum, take, varying_alike
+from mfjax.arrays import added, fusion_barrier, scatter_sum, take, transposed, varying_alike
 from mfjax.tuning import FUSED_GATHERS, MAX_SPLATTED
 
 Rows = Float[Array, "n k"]
@@ -16,11 +16,14 @@ Places = Int[Array, "n each"]
 
 def gathered(table: Float[Array, "size k"], places: Places) -> Rows:
     """Add up, for each row, the rows of `table` at its places."""
-    table, total = fusion_barrier(table), jnp.zeros_like(table, shape=(len(places), table.shape[1]))
-    for start in range(0, places.shape[1], FUSED_GATHERS):
-        columns = places.T[start : start + FUSED_GATHERS]
-        total = fusion_barrier(total + added(take(table, column) for column in columns))
-    return total
+    table, columns = fusion_barrier(table), transposed(places)
+
+    def add(total: Rows, some: Array) -> tuple[Rows, None]:
+        return added([total, *(take(table, column) for column in some)]), None
+
+    rest = len(columns) % FUSED_GATHERS
+    first = add(jnp.zeros_like(table, shape=(len(places), table.shape[1])), columns[:rest])[0]
+    return lax.scan(add, first, columns[rest:].reshape(-1, FUSED_GATHERS, len(places)))[0]
 
 
 def scattered(
