@@ -13,6 +13,7 @@ lazy from mfjax.io.alignment import load_alignment
 lazy from mfjax.io.evidence import load_evidence
 lazy from mfjax.io.table import load_table
 lazy from mfjax.learning.fitting import fit
+lazy from mfjax.learning.imputation import impute
 lazy from mfjax.learning.inversion import invert
 lazy from mfjax.learning.likelihood import log_likelihood, pseudo_log_likelihood
 lazy from mfjax.learning.training import train
@@ -96,6 +97,7 @@ __all__ = [
     "free_energy",
     "geometry",
     "grid_edges",
+    "impute",
     "infer",
     "invert",
     "load",

@@ -1,5 +1,8 @@
 """What mfjax raises and warns."""
 
+import importlib
+from typing import Any
+
 
 class TooLargeError(ValueError):
     """A job was refused before it began, because it would not fit in memory or finish."""
@@ -14,3 +17,13 @@ class UnsupportedError(ValueError):
 
     def __str__(self) -> str:
         return f"This needs {self.args[0]}."
+
+
+def optional(library: str, need: str) -> Any:
+    """Import a library that the core does without."""
+    try:
+        return importlib.import_module(library)
+    except ImportError:
+        raise ImportError(
+            f"{need} needs {library}. Install it with `pip install {library}`."
+        ) from None

@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from mfjax.arrays import is_traced
 from mfjax.cells import OTHER, WORDS, mapped, meaning, number_in
+from mfjax.errors import optional
 
 Labels = tuple[tuple[str, ...], ...]  # empty for a state that cannot occur
 SHOWN = 12  # names in a message
@@ -193,10 +194,4 @@ def _members(values: np.ndarray) -> Any:
 
 
 def _pandas() -> Any:
-    try:
-        import pandas
-    except ImportError:
-        raise ImportError(
-            "A data frame needs pandas. Install it with `pip install pandas`."
-        ) from None
-    return pandas
+    return optional("pandas", "A data frame")

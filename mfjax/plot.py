@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mfjax import geometry
+from mfjax.errors import optional
 from mfjax.inference import infer
 from mfjax.learning.data import Table
+from mfjax.learning.network import Edges, strengths
 from mfjax.learning.strays import BINARY_CODINGS
 from mfjax.methods.base import Method, Result, marginal_error
 from mfjax.methods.exact.method import Exact
@@ -21,6 +23,7 @@ from mfjax.models.rbm import RBM
 
 try:
     from matplotlib.axes import Axes
+    from matplotlib.collections import LineCollection
     from matplotlib.figure import Figure as Figure
     from matplotlib.ticker import MaxNLocator
 except ImportError:
@@ -91,7 +94,7 @@ def couplings(axes: Axes, model: Ising | Potts) -> None:
     if not isinstance(model, Ising | Potts) or model.batch_shape:
         raise ValueError(f"Couplings are drawn for one Ising or Potts model, not {model!r}.")
     w = np.asarray(model.w)
-    values = (w if w.ndim == 2 else np.linalg.norm(w, axis=(2, 3))) * (1 - np.eye(len(w)))
+    values = strengths(w) * (1 - np.eye(len(w)))
     top = np.abs(values).max() or 1
     colours, bottom = ("RdBu_r", -top) if w.ndim == 2 else ("Reds", 0)
     image = axes.imshow(values, cmap=colours, vmin=bottom, vmax=top)
@@ -100,6 +103,51 @@ def couplings(axes: Axes, model: Ising | Potts) -> None:
     if model.names and model.size <= MAX_NAMES:
         axes.set_xticks(range(len(w)), _as_text(model.names), rotation=90, **AS_TEXT)
         axes.set_yticks(range(len(w)), _as_text(model.names), **AS_TEXT)
+
+
+def network(axes: Axes, model: Ising | Potts, positions: ArrayLike | None = None) -> None:
+    """Draw the coupled pairs: solid red if positive, dashed blue if negative, wider if stronger.
+
+    `positions` (N, 2) places the variables. By default, coupled ones lie close together.
+    """
+    if not isinstance(model, Ising | Potts) or model.batch_shape:
+        raise ValueError(f"A network is drawn for one Ising or Potts model, not {model!r}.")
+    edges = Edges.of(model)
+    points = _spread(edges) if positions is None else np.asarray(positions, float)
+    if points.shape != (model.size, 2):
+        raise ValueError(f"positions has shape {points.shape}. Give it ({model.size}, 2).")
+    ends = points[np.column_stack([edges.source, edges.target])]
+    size = abs(edges.weight) / abs(edges.weight).max(initial=1e-30)
+    kinds = {"positive": (1, "#b2182b", "solid"), "negative": (-1, "#2166ac", (0, (2, 1)))}
+    if isinstance(model, Potts):
+        kinds = {"norm of the table": (1, "0.3", "solid")}
+    for label, (sign, colour, style) in kinds.items():
+        if (own := sign * edges.weight > 0).any():
+            looks: Any = {"color": colour, "linestyle": style, "alpha": 0.15 + 0.85 * size[own]}
+            lines = LineCollection(ends[own], linewidths=0.3 + 3 * size[own], label=label, **looks)
+            axes.add_collection(lines)
+    axes.scatter(points[:, 0], points[:, 1], s=12, color="0.2", zorder=3)
+    if model.size <= 3 * MAX_NAMES:
+        box = {"boxstyle": "round,pad=0.2", "facecolor": "white", "edgecolor": "0.6"}
+        for (x, y), name in zip(points, _as_text(list(map(str, edges.names)))):
+            axes.text(x, y, name, ha="center", va="center", bbox=box, zorder=4, **AS_TEXT)
+    if len(size):
+        axes.legend(frameon=False, fontsize="small", ncols=2, loc=(0, -0.05))
+    axes.margins(0.08)
+    axes.set_axis_off()
+
+
+def _spread(edges: Edges) -> np.ndarray:
+    """Kamada and Kawai's layout, with the parts that are not joined kept close by."""
+    graph = edges._replace(names=list(range(len(edges.names)))).to_networkx()
+    networkx, top = optional("networkx", "A layout"), abs(edges.weight).max(initial=0)
+    paths = networkx.all_pairs_dijkstra_path_length(
+        graph, weight=lambda i, j, edge: (top / abs(edge["weight"])) ** 0.5
+    )
+    near = dict(paths)
+    far = 1 + max(max(row.values()) for row in near.values())
+    distances = {i: dict.fromkeys(graph, far) | row for i, row in near.items()}
+    return np.array(list(networkx.kamada_kawai_layout(graph, distances).values()))
 
 
 def moments(axes: Axes, data: ArrayLike, samples: ArrayLike) -> None:

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mfjax.inference import infer
 from mfjax.learning.data import Table, as_weights
 from mfjax.learning.fitting import MAX_EXACT, fit
+from mfjax.learning.imputation import likeliest, posterior
 from mfjax.learning.likelihood import log_likelihood, pseudo_log_likelihood
 from mfjax.learning.repeats import MAX_COPIES, Counted
 from mfjax.learning.strays import third_value
@@ -38,7 +38,6 @@ except ImportError:
 
 RandomState = int | np.random.RandomState | None
 
-IMPUTING_CHAINS, IMPUTING_SWEEPS = 128, 40
 EXAMPLES = 1000  # rows of the training data that are kept for chains to start from
 LONGEST_PASS = 100_000  # rows that weights may lengthen a pass to
 MAX_REPORTS = 100
@@ -140,24 +139,8 @@ class _Machine(DensityMixin, BaseEstimator):
         return self.model_.with_hidden(np.where(spins <= 0, self.model_.variables.coding[0], spins))
 
     def _filled(self, rows: np.ndarray) -> np.ndarray:
-        likelier = np.where(
-            self._posterior(rows)[:, : rows.shape[1]] > 0.5, 1, self.model_.variables.coding[0]
-        )
-        return np.where(np.isnan(rows), likelier, rows)
-
-    def _posterior(self, rows: np.ndarray) -> np.ndarray:
-        """Return P(unit = 1) given each row that has gaps, and NaN for the other rows."""
-        gaps, probs = np.isnan(rows).any(axis=1), np.full((len(rows), self.model_.size), np.nan)
-        evidence = self._with_hidden(rows[gaps])
-        if gaps.any() and self._is_small():
-            probs[gaps] = infer(self.model_, Exact(), evidence).marginals[..., 1]
-        elif gaps.any():
-            starts = np.full((IMPUTING_CHAINS, self.model_.size), np.nan)
-            drawn = sample(
-                jax.random.key(0), self.model_, IMPUTING_CHAINS, evidence, starts, IMPUTING_SWEEPS
-            )
-            probs[gaps] = (drawn > 0).mean(axis=1)
-        return probs
+        variables = self.model_.variables
+        return variables.coded(likeliest(self.model_, variables.numbered(rows)))
 
     def _seed(self) -> int:
         return check_random_state(self.random_state).randint(2**31)
@@ -167,7 +150,7 @@ class BoltzmannMachine(_Machine):
     """A fully visible Boltzmann machine, fitted by `mfjax.fit`.
 
     Args:
-        penalty, l1, stage: As in `mfjax.fit`.
+        penalty, l1, stage, sparse: As in `mfjax.fit`.
         binarize: If set, values above it count as 1 and the others as 0.
         random_state: For the folds, the chains and `sample`.
 
@@ -183,8 +166,9 @@ class BoltzmannMachine(_Machine):
         stage: str | None = None,
         binarize: float | None = None,
         random_state: RandomState = 0,
+        sparse: bool = False,
     ) -> None:
-        self.penalty, self.l1, self.stage = penalty, l1, stage
+        self.penalty, self.l1, self.stage, self.sparse = penalty, l1, stage, sparse
         self.binarize, self.random_state = binarize, random_state
 
     def fit(self, X: ArrayLike, y: object = None, sample_weight: ArrayLike | None = None) -> Self:
@@ -207,6 +191,7 @@ class BoltzmannMachine(_Machine):
             Table(data.rows, names),
             penalty=self.penalty,
             l1=self.l1,
+            sparse=self.sparse,
             stage=self.stage,
             weights=data.counts,
             seed=self._seed(),
@@ -288,7 +273,7 @@ class RestrictedBoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMix
         rows = self._coded(self._spins(X))
         probs = np.array(jax.nn.sigmoid(self.model_.hidden_odds(rows)), X.dtype)
         if (gaps := np.isnan(rows).any(axis=1)).any():
-            probs[gaps] = self._posterior(rows[gaps])[:, rows.shape[1] :]
+            probs[gaps] = posterior(self.model_, rows[gaps])[:, rows.shape[1] :, 1]
         return probs
 
     def __sklearn_tags__(self) -> Any:

@@ -132,8 +132,14 @@ def fit(
         typer.Argument(metavar="DATA", help="A CSV, TSV or .npy table; it may be gzipped."),
     ],
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="MODEL", help="Where to save the model.")
-    ],
+        Path | None,
+        typer.Option("--output", "-o", metavar="MODEL", help="Where to save the model."),
+    ] = None,
+    edges: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write the coupled pairs and their errors, as CSV."),
+    ] = None,
+    coding: Annotated[str, typer.Option(help="Of the edges' weights: -1/1 or 0/1.")] = "-1/1",
     columns: Annotated[
         list[str] | None,
         typer.Option(help="Use only these: names, or numbers from 1, between commas."),
@@ -155,7 +161,10 @@ def fit(
     penalty: Annotated[
         float | None, typer.Option(help="By default, chosen on held-out rows.")
     ] = None,
-    l1: Annotated[bool, typer.Option("--l1", help="Penalise |w|, for a sparse model.")] = False,
+    l1: Annotated[bool, typer.Option("--l1", help="Penalise |w| instead of w².")] = False,
+    sparse: Annotated[
+        bool, typer.Option("--sparse", help="Couple only the pairs that the data supports.")
+    ] = False,
     stage: Annotated[
         str | None, typer.Option(help="End with exact, mean-field, pseudolikelihood or moments.")
     ] = None,
@@ -170,8 +179,9 @@ def fit(
             name: [part.strip() for option in given or [] for part in option.split(",")]
             for name, given in lists.items()
         } | {"categorical": categorical, "header": header, "separator": separator}
-        options = {"penalty": penalty, "l1": l1, "stage": stage, "seed": seed}
-        status = fitting.run(data, output, json, plot, reading, options)
+        options = {"penalty": penalty, "l1": l1, "sparse": sparse, "stage": stage, "seed": seed}
+        outputs = fitting.Outputs(output, edges, plot, coding, json)
+        status = fitting.run(data, outputs, reading, options)
     raise typer.Exit(status)
 
 

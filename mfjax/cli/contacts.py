@@ -28,7 +28,7 @@ class Questions(NamedTuple):
     score: str
     with_gaps: bool
     mutants: list[str]
-    count: int  # of samples
+    sample_count: int
 
 
 def run(
@@ -55,7 +55,7 @@ def run(
         return _named_effects(family, asked.mutants) or _all_effects(family, alignment)
 
     def samples() -> str:
-        drawn = enumerate(family.sample(asked.count, options["seed"]), 1)
+        drawn = enumerate(family.sample(asked.sample_count, options["seed"]), 1)
         return "".join(f">sample_{number}\n{letters}\n" for number, letters in drawn)
 
     write_together(

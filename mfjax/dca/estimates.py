@@ -45,7 +45,7 @@ def by_likelihood(
     counts = 0.5 + np.stack([np.bincount(x, family.counts, states) for x in family.rows.T])
     frequencies = (counts / counts.sum(axis=1, keepdims=True)).astype(dtype)
     variables, h = Categorical(row_layout(length, states)), np.log(frequencies).ravel()
-    model = Pairwise(variables, h, jax.numpy.zeros((len(h), len(h)), dtype))  # type: ignore[arg-type]
+    model = Pairwise(variables, h, jax.numpy.zeros((len(h), len(h)), dtype))
     data, usual = (
         WeightedRows(family, model, seed),
         2 * PENALTY * (states - 1) * (length - 1) / size,

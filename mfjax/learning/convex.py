@@ -88,7 +88,7 @@ def minimise(
         return finite_part(like.with_parameters(h / variances - matmul(w, mean), w).h), w
 
     h, w = quasi_newton(
-        evaluate, precondition, (start.with_parameters(start.h, None).h, start.w), tol
+        evaluate, precondition, (start.with_parameters(start.h, start.w).h, start.w), tol
     )
     return start.unchecked(h=h, w=(w + transposed(w)) / 2)
 

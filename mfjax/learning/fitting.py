@@ -1,11 +1,12 @@
 """The best Ising or Potts model of a table, with nothing to tune."""
 
 import math
-from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Bool
 from numpy.typing import ArrayLike
 
 from mfjax.arrays import standard_promotion
@@ -16,7 +17,9 @@ from mfjax.learning.data import Table, as_table, as_weights
 from mfjax.learning.frequencies import require_room
 from mfjax.learning.pairwise import Pairwise
 from mfjax.learning.repeats import Counted
-from mfjax.learning.stages import Estimate, Loss, pipeline
+from mfjax.learning.report import Fit, StandardErrors
+from mfjax.learning.stages import MATCHED_PENALTY, SLIGHT, Estimate, Loss, pipeline
+from mfjax.learning.uncertainty import Fitted, standard_errors
 from mfjax.learning.weighted_rows import WeightedRows
 from mfjax.methods.exact.method import Exact
 from mfjax.models.ising import Ising
@@ -32,44 +35,13 @@ MAX_EXACT_STATES, MAX_MATCHED_STATES = 2**16, 256  # of a Potts model: joint, an
 WELL_ATTESTED = 20  # rows in each state of a column, after which no others are expected
 
 
-@dataclass(frozen=True)
-class Fit:
-    """What `fit` found, and how.
-
-    Attributes:
-        model: An `Ising`, in which 0 and False are -1, or a `Potts`. It carries the columns' names.
-        stages: What ran, in order.
-        penalty: As given, or as chosen on held-out rows. For "mean-field", the shrinkage.
-        held_out_score: The (pseudo-)log-likelihood a row that chose the penalty.
-        mean_error: The mean distance in total variation between a column's marginal and the data's.
-        pair_error: The same for pairs; for spins, of P(s_i = s_j). Both are None after a stage
-            that draws no samples.
-        stranded: The share of the chains from anywhere that never came near the data.
-        converged: Whether the model's samples agree with the data, if they were compared.
-        rows: How many rows were used.
-        missing: How many of their values were missing.
-        constant: The columns that never vary, by name or index. They have no couplings.
-    """
-
-    model: Any
-    stages: tuple[str, ...] = ()
-    penalty: float = 0.0
-    held_out_score: float | None = None
-    mean_error: float | None = None
-    pair_error: float | None = None
-    stranded: float | None = None
-    converged: bool = True
-    rows: int = 0
-    missing: int = 0
-    constant: tuple[str | int, ...] = ()
-
-
 @standard_promotion()
 def fit(
     data: Any,
     *,
     penalty: float | None = None,
     l1: bool = False,
+    sparse: bool = False,
     weights: ArrayLike | None = None,
     stage: str | None = None,
     categorical: bool | None = None,
@@ -86,6 +58,8 @@ def fit(
         penalty: The weight of Σ_{i<j} ½ w_ij² against the mean log-likelihood of a row. By default
             it is chosen on held-out rows.
         l1: Penalise Σ |w_ij| instead, which sets many couplings to 0.
+        sparse: Choose the pairs to couple by the extended BIC, and fit those without shrinkage. By
+            default this ends with "exact" or "pseudolikelihood".
         weights: How often each row counts: the same as that many copies of it.
         stage: End with "exact", "mean-field", "pseudolikelihood" or "moments", whatever the size.
         categorical: Whether the values are categories. By default they are, if they plainly are
@@ -96,39 +70,50 @@ def fit(
     table = as_table(data, categorical, weights)
     weights = as_weights(weights, len(table.values))
     counted = Counted.of(table.values, weights)
-    _check(table, counted, penalty, stage, l1)
+    _check(table, counted, penalty, stage, l1, sparse)
     h, varies = _independent(table, counted)
-    w, found = np.zeros((h.size, h.size)), Fit(None)
+    report: dict[str, Any] = {}
+    w, fitted = np.zeros((h.size, h.size)), None
+    entries = np.repeat(varies, h.shape[1])
     if varies.any():
         varying = counted if varies.all() else counted._replace(rows=counted.rows[:, varies])
-        stage = stage or _usual_stage(h[varies])
-        with jax.enable_x64(stage == "exact"), progress_bar("Fitting", None, progress):
-            found = _fit(varying, h[varies], stage, penalty, l1, seed)
-        entries = np.repeat(varies, h.shape[1])
-        h.ravel()[entries], w[np.ix_(entries, entries)] = jax.device_get(
-            (found.model.h, found.model.w)
-        )
+        stage = stage or _usual_stage(h[varies], sparse)
+        loss = Loss(stage == "exact", bool(l1), bool(sparse))
+        with jax.enable_x64(loss.exact), progress_bar("Fitting", None, progress):
+            fitted, report = _fit(varying, h[varies], stage, penalty, loss, seed)
+        h.ravel()[entries], w[np.ix_(entries, entries)] = fitted.model.h, fitted.model.w
     if not np.isfinite(w).all():
         raise ValueError(
             "The couplings are infinite, as they are when a column copies others or there are too "
             "few rows. Raise the penalty, or omit it to have it chosen."
         )
-    if not found.converged:
-        warn(f"{disagreement(found)} Raise the penalty, which makes the model easier to sample.")
     dtype = np.float32 if getattr(data, "dtype", None) == np.float32 else float
-    h, w = h.astype(dtype), w.astype(dtype)
-    model: Ising | Potts
-    if table.labels is None:
-        model = Ising(h[:, 0], w, names=table.names)
-    else:
-        model = Potts(h, as_pairs(w, h.shape[1]), names=table.names, labels=table.labels)
-    return replace(
-        found,
-        model=model,
+    arrays = _shaped(h.astype(dtype), w.astype(dtype))
+    found = Fit(
+        Ising(*arrays, names=table.names)
+        if table.labels is None
+        else Potts(*arrays, names=table.names, labels=table.labels),
         rows=int(np.count_nonzero(weights)),
         missing=int(np.isnan(table.values)[weights > 0].sum()),
         constant=tuple(map(table.name, np.flatnonzero(~varies).tolist())),
+        _errors=partial(_errors, fitted, entries.reshape(h.shape)),
+        **report,
     )
+    if not found.converged:
+        warn(f"{disagreement(found)} Raise the penalty, which makes the model easier to sample.")
+    return found
+
+
+def _shaped(h: np.ndarray, w: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return (h[:, 0], w) if h.shape[1] == 1 else (h, as_pairs(w, h.shape[1]))
+
+
+def _errors(fitted: Fitted | None, entries: Bool[np.ndarray, "n q"]) -> StandardErrors:
+    own = np.kron(np.eye(len(entries)), np.ones((entries.shape[1],) * 2))
+    h, w = np.full(entries.shape, np.inf), np.where(own, 0, np.inf)
+    if fitted is not None:
+        h[entries], w[np.ix_(entries.ravel(), entries.ravel())] = standard_errors(fitted)
+    return StandardErrors(*_shaped(h, w))
 
 
 def disagreement(found: Fit) -> str:
@@ -154,21 +139,26 @@ def _independent(table: Table, data: Counted) -> tuple[np.ndarray, np.ndarray]:
     return np.where(allowed, logs, -np.inf), varies
 
 
-def _usual_stage(h: np.ndarray) -> str:
+def _usual_stage(h: np.ndarray, sparse: bool) -> str:
     columns, states = h.shape
-    if states == 1:
-        return "exact" if columns <= MAX_EXACT else "moments"
-    if states**columns <= MAX_EXACT_STATES:
+    if columns <= MAX_EXACT if states == 1 else states**columns <= MAX_EXACT_STATES:
         return "exact"
-    return "moments" if h.size <= MAX_MATCHED_STATES else "pseudolikelihood"
+    is_matched = not sparse and (states == 1 or h.size <= MAX_MATCHED_STATES)
+    return "moments" if is_matched else "pseudolikelihood"
 
 
-def _check(table: Table, data: Counted, penalty: float | None, stage: str | None, l1: bool) -> None:
+def _check(
+    table: Table, data: Counted, penalty: float | None, stage: str | None, l1: bool, sparse: bool
+) -> None:
     columns = data.rows.shape[1]
     if table.allowed is not None:
         require_room(columns, table.allowed.shape[1], np.float32, matrices=40)
         if l1:
-            raise ValueError("The L1 penalty is for binary data. Leave it out for categories.")
+            raise ValueError(
+                "The L1 penalty is for binary data. For categories, fit with sparse=True."
+            )
+    if sparse and (l1 or stage == "mean-field"):
+        raise ValueError("A sparse fit has no shrinkage. Leave out l1 and the mean-field stage.")
     if stage not in (None, *STAGES):
         raise ValueError(f"There is no stage {stage!r}. Choose from {', '.join(STAGES)}.")
     if penalty is not None and not 0 <= penalty < math.inf:
@@ -193,16 +183,19 @@ def _check(table: Table, data: Counted, penalty: float | None, stage: str | None
 
 
 def _fit(
-    rows: Counted, h: np.ndarray, last: str, penalty: float | None, l1: bool, seed: int
-) -> Fit:
+    rows: Counted, h: np.ndarray, last: str, penalty: float | None, loss: Loss, seed: int
+) -> tuple[Fitted, dict[str, Any]]:
     variables = Spins(len(h)) if h.shape[1] == 1 else Categorical(row_layout(*h.shape))
     start = Pairwise(variables, h.ravel(), np.zeros((h.size, h.size)))  # type: ignore[arg-type]
-    loss, estimate = Loss(last == "exact", bool(l1)), Estimate(start, penalty or 0)
+    estimate = Estimate(start, SLIGHT / rows.counts.sum() if penalty is None else penalty)
     if loss.exact:
         Exact().check(start.outline)
     data = WeightedRows(rows, start, seed)
-    for stage in pipeline(last, choose=penalty is None):
+    for stage in pipeline(last, penalty is None, loss.sparse):
         estimate = stage(estimate, data, loss)
-    names = (last,) if loss.exact else STAGES[1 : STAGES.index(last) + 1]
-    verdict = estimate.agreement._asdict() if estimate.agreement else {}
-    return Fit(estimate.model, names, float(estimate.penalty), estimate.held_out_score, **verdict)
+    names = (last,) if loss.exact else STAGES[1 + loss.sparse : STAGES.index(last) + 1]
+    report = {"stages": ("selection",) * loss.sparse + names, "penalty": float(estimate.penalty)}
+    report |= estimate.agreement._asdict() if estimate.agreement else {}
+    ridge = 0 if loss.l1 else estimate.penalty * (MATCHED_PENALTY if last == "moments" else 1)
+    fitted = Fitted(jax.device_get(estimate.model), rows, last, ridge, loss.l1 or loss.sparse, seed)
+    return fitted, report | {"held_out_score": estimate.held_out_score}

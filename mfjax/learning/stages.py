@@ -16,6 +16,7 @@ from mfjax.learning.frequencies import mean_field_potts
 from mfjax.learning.inversion import invert_member
 from mfjax.learning.moment_matching import matched
 from mfjax.learning.pairwise import Pairwise
+from mfjax.learning.selection import selected
 from mfjax.learning.sums import Rows, Shares
 from mfjax.learning.weighted_rows import FOLDS, WeightedRows
 from mfjax.methods.plefka.method import Naive
@@ -25,6 +26,9 @@ SHRINKAGES = (1.0, 0.8, 0.6, 0.45, 0.3, 0.2, 0.1, 0.05, 0.02, 0.01)
 PENALTIES = tuple(10 ** np.arange(1, -6.1, -0.5))
 # Gains in nats a row at which a minimisation ends.
 ROUGH, FINE, EXACT_ROUGH, EXACT_FINE = 3e-4, 1e-4, 1e-6, 1e-14
+MATCHED_PENALTY = 0.5  # for the same prior, since the pseudolikelihood counts each pair twice
+NEGLIGIBLE = 0.05  # nats in all
+SLIGHT = 0.1  # a penalty against all the rows, which only keeps a perfect predictor finite
 
 
 class Estimate(NamedTuple):
@@ -44,7 +48,7 @@ class Loss(NamedTuple):
     def minimised(
         self, start: Pairwise, rows: Rows, shares: Shares, penalty: float, tol: float | None = None
     ) -> Pairwise:
-        return convex.minimise(*self, start, rows, shares, float(penalty), tol or self.rough)
+        return convex.minimise(*self, start, rows, shares, float(penalty), float(tol or self.rough))
 
     @property
     def rough(self) -> float:
@@ -54,12 +58,13 @@ class Loss(NamedTuple):
 Stage = Callable[[Estimate, WeightedRows, Loss], Estimate]
 
 
-def pipeline(last: str, choose: bool) -> list[Stage]:
+def pipeline(last: str, choose: bool, sparse: bool) -> list[Stage]:
     """List the stages up to `last`, with those that `choose` the penalty."""
     if last == "mean-field":
         return [_start, _imputation, *[_shrinkage_path] * choose, _inversion]
     end: dict[str, list[Stage]] = {"exact": [_exact_agreement], "moments": [_moment_matching]}
-    return [_start, *[_imputation, _penalty_path] * choose, _minimum, *end.get(last, [])]
+    first = [_selection] if sparse else [_start, *[_imputation, _penalty_path] * choose]
+    return [*first, _minimum, *end.get(last, [])]
 
 
 def _start(old: Estimate, data: WeightedRows, loss: Loss) -> Estimate:
@@ -71,6 +76,15 @@ def _imputation(old: Estimate, data: WeightedRows, loss: Loss) -> Estimate:
     """Complete the rows under a weak penalty, so that they can choose the real one."""
     weak = min(0.1, 10 / data.data.counts.sum())
     return old._replace(model=_completed(old.model, data, loss, weak))
+
+
+def _selection(old: Estimate, data: WeightedRows, loss: Loss) -> Estimate:
+    count, quick = data.data.counts.sum(), loss._replace(exact=False)
+
+    def refit(model: Pairwise) -> Pairwise:
+        return quick.minimised(model, data.rows, data.shares, SLIGHT / count, NEGLIGIBLE / count)
+
+    return old._replace(model=selected(old.model, data, refit))
 
 
 def _shrinkage_path(old: Estimate, data: WeightedRows, loss: Loss) -> Estimate:
@@ -88,7 +102,10 @@ def _inversion(old: Estimate, data: WeightedRows, loss: Loss) -> Estimate:
 
 
 def _minimum(old: Estimate, data: WeightedRows, loss: Loss) -> Estimate:
-    model, tol = _completed(old.model, data, loss, old.penalty), EXACT_FINE if loss.exact else FINE
+    model, size = _completed(old.model, data, loss, old.penalty), len(old.model.h)
+    # On a long table, the fit must come closer to stay well within its standard errors.
+    close = NEGLIGIBLE * (1 if loss.sparse else size) / data.data.counts.sum()
+    tol = EXACT_FINE if loss.exact else min(FINE, close)
     return old._replace(model=loss.minimised(model, data.rows, data.shares, old.penalty, tol))
 
 
@@ -98,8 +115,9 @@ def _exact_agreement(old: Estimate, data: WeightedRows, loss: Loss) -> Estimate:
 
 
 def _moment_matching(old: Estimate, data: WeightedRows, loss: Loss) -> Estimate:
-    # The pseudolikelihood counts each pair twice, so the same prior is half the penalty here.
-    model, agreement = matched(old.model, data, old.penalty / 2, loss.l1, loss.l1 or loss.sparse)
+    model, agreement = matched(
+        old.model, data, MATCHED_PENALTY * old.penalty, loss.l1, loss.l1 or loss.sparse
+    )
     return old._replace(model=model, agreement=agreement)
 
 

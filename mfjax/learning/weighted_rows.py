@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from mfjax.learning.pairwise import Pairwise
 from mfjax.learning.repeats import Counted
@@ -22,15 +24,24 @@ MAX_ROUNDS, SETTLED = 400, 2e-5
 PADDED_TO = 64
 
 
+class Completions(NamedTuple):
+    rows: Float[np.ndarray, "all n"]
+    weights: Float[np.ndarray, " all"]  # that add up to 1 for each row of the data
+    spreads: Float[np.ndarray, " all"]  # the weights for a mean covariance within the rows
+    owners: Int[np.ndarray, " all"]
+    firsts: Int[np.ndarray, " rows"]
+    shares: Float[np.ndarray, " rows"]
+
+
 class WeightedRows:
     """A row with gaps stands as several: each of its completions, or a few chains' draws."""
 
-    def __init__(self, data: Counted, like: Pairwise, seed: int) -> None:
+    def __init__(self, data: Counted, like: Pairwise, seed: int, fewest_copies: int = 1) -> None:
         self.data, self.dtype = data, like.dtype
         self.rng, missing = np.random.default_rng(seed), np.isnan(data.rows)
         states, self._coverage = int(like.state_counts.max()), 1.0
         ways = float(states) ** np.minimum(missing.sum(axis=1), 64)
-        copies = min(MAX_COPIES, max(1, IMPUTED_ROWS // max(1, int((ways > 1).sum()))))
+        copies = min(MAX_COPIES, max(fewest_copies, IMPUTED_ROWS // max(1, int((ways > 1).sum()))))
         drawn = ways > max(copies, states, FEWEST_LISTED)
         repeats = np.where(drawn, copies, ways).astype(int)
 
@@ -94,6 +105,25 @@ class WeightedRows:
         """Draw complete rows as evenly as their weights allow, in a random order."""
         complete = Counted(self._rows, self.data.counts[self._owner] * self._weights)
         return jnp.asarray(self.rng.permutation(complete.drawn(count, self.rng.random())))
+
+    def completions(self, length: int) -> Iterator[Completions]:
+        """Yield about so many at a time, with all of a row's together."""
+        cuts = [*np.unique(self._owner[::length]), len(self._first)]
+        for start, stop in pairwise(cuts):
+            own = slice(*np.searchsorted(self._owner, [start, stop]))
+            weights, owners = self._weights[own], self._owner[own] - start
+            shares = self.data.counts[start:stop] / self.data.counts.sum()
+            spreads = shares[owners] * weights / (1 - weights * self._drawn[own])  # Bessel's
+            firsts = self._first[start:stop] - own.start
+            yield Completions(self._rows[own], weights, spreads, owners, firsts, shares)
+
+    def coverage_of_pairs(self) -> Float[np.ndarray, "2 n n"]:
+        """Return the share of the rows that show each pair, and the variance that draws add."""
+        seen, shares = ~np.isnan(self.data.rows), self.data.counts / self.data.counts.sum()
+        if seen.all():
+            return np.multiply.outer([1, 0], np.ones((seen.shape[1],) * 2))
+        noise = shares * (self._weights * self._drawn)[self._first]
+        return np.stack([seen.T * shares @ seen, noise.sum() - seen.T * noise @ seen])
 
     def key(self) -> Array:
         return jax.random.key(self.rng.integers(2**31))

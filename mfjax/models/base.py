@@ -191,8 +191,8 @@ class Model:
         merged = jax.tree.map(lambda old, new: jnp.where(old == -jnp.inf, old, new), self, proposal)
         return merged.unchecked(offset=self.offset)
 
-    def with_hidden(self, rows: Float[Array, "... visible"]) -> Float[Array, "... n"]:
-        """Turn data into evidence."""
+    def with_hidden(self, rows: Any) -> Any:
+        """Turn data (..., visible) into evidence (..., N)."""
         padding = [(0, 0)] * (rows.ndim - 1) + [(0, self.size - rows.shape[-1])]
         return (jnp if is_traced(rows) else np).pad(rows, padding, constant_values=np.nan)
 

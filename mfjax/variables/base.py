@@ -45,7 +45,7 @@ class Variables(Module):
         states = int(self.state_counts.max())
         return (self.size,) if states <= 2 else (self.size, states)
 
-    def coded(self, numbers: Any) -> Array:
+    def coded(self, numbers: Any) -> Any:
         low, high = self.coding
         return low + (high - low) * numbers
 
