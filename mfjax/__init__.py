@@ -30,6 +30,7 @@ lazy from mfjax.methods.mixtures.phases import Phases
 lazy from mfjax.methods.mixtures.restarted import Restarted
 lazy from mfjax.methods.plefka.method import TAP, Naive, Plefka
 lazy from mfjax.models.base import Model
+lazy from mfjax.models.dbm import DBM
 lazy from mfjax.models.dense_crf import DenseCRF
 lazy from mfjax.models.factor_graph import FactorGraph
 lazy from mfjax.models.higher_order_ising import HigherOrderIsing
@@ -75,6 +76,7 @@ __all__ = [
     "Phases",
     "Plefka",
     "Potts",
+    "DBM",
     "RBM",
     "Restarted",
     "Result",

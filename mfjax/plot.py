@@ -17,6 +17,7 @@ from mfjax.methods.base import Method, Result, marginal_error
 from mfjax.methods.exact.method import Exact
 from mfjax.methods.plefka.method import Plefka
 from mfjax.models.base import Model
+from mfjax.models.dbm import DBM
 from mfjax.models.ising import Ising
 from mfjax.models.potts import Potts
 from mfjax.models.rbm import RBM
@@ -179,11 +180,11 @@ def learning_curve(axes: Axes, history: Mapping[str, np.ndarray]) -> None:
     axes.set(xlabel="step", ylabel="loss")
 
 
-def filters(axes: Axes, model: RBM, shape: tuple[int, int]) -> None:
-    """Draw each hidden unit's weights as a picture of `shape`, on a scale of its own."""
+def filters(axes: Axes, model: RBM | DBM, shape: tuple[int, int]) -> None:
+    """Draw the first hidden layer's weights as pictures of `shape`, each on a scale of its own."""
     if math.prod(shape) != model.visible_size:
         raise ValueError(f"A shape of {shape} does not hold {model.visible_size} visible units.")
-    tiles = np.asarray(model.w).T.reshape(-1, *shape)
+    tiles = np.asarray(model.w[0] if isinstance(model, DBM) else model.w).T.reshape(-1, *shape)
     tiles = tiles / np.maximum(np.abs(tiles).max(axis=(1, 2), keepdims=True), 1e-30)
     columns = math.ceil((2 * len(tiles)) ** 0.5)
     tiles = np.pad(tiles, ((0, -len(tiles) % columns), (0, 1), (0, 1)), constant_values=np.nan)

@@ -2,68 +2,34 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from mfjax.arrays import Scalar, Vector, einsum, matmul
-from mfjax.interactions import layers, sweeps
-from mfjax.interactions.base import ExactEngine, Reduction, Scopes
+from mfjax.interactions import layers
+from mfjax.interactions.base import ExactEngine
+from mfjax.interactions.layered import Layered, Matrices, across
 from mfjax.interactions.marginals import Joints
 from mfjax.interactions.pairs import Pairs
-from mfjax.interactions.system import System
-from mfjax.solve.noise import uniform
-from mfjax.variables.base import Marginals, States
-from mfjax.variables.spins import Spins
+from mfjax.variables.base import Marginals
 
 Edges = Float[Array, "2 visible hidden"]
 
 
-class Bipartite(Pairs):
+class Bipartite(Layered, Pairs):
     """`entries` is (visible, hidden). The directed edges are held by each layer in turn."""
 
     MAX_SPARSE_ORDER = 4
 
     @property
-    def variables(self) -> Spins:
-        return Spins(sum(self.entries.shape))
-
-    @property
-    def scopes(self) -> Scopes:
-        return [np.indices(self.entries.shape).reshape(2, -1).T + [0, len(self.entries)]]
-
-    @property
-    def is_forest(self) -> bool:
-        return False
-
-    @property
-    def is_dense(self) -> bool:
-        return True
-
-    @property
-    def colours(self) -> Int[np.ndarray, " n"]:
-        return np.repeat([0, 1], self.entries.shape)
-
-    @property
-    def message_count(self) -> int:
-        return 2 * self.entries.size
-
-    @property
-    def table_entries(self) -> int:
-        return 4 * self.entries.size
+    def matrices(self) -> Matrices:
+        return [self.entries]
 
     @property
     def multiply(self) -> jax.tree_util.Partial:
         return jax.tree_util.Partial(_multiply)
 
     def quadratic(self, entries: Array, vector: Vector) -> Scalar:
-        return 2 * matmul(matmul(vector[: len(entries)], entries), vector[len(entries) :])
-
-    def summed_out(self, system: System) -> Reduction:
-        return layers.reduction(system)
-
-    def dense(self) -> Float[Array, "n n"]:
-        upper = jnp.pad(self.entries, ((0, self.entries.shape[1]), (len(self.entries), 0)))
-        return upper + upper.T
+        return 2 * across([entries], self.layers(vector))
 
     def directed(self, entries: Array) -> Edges:
         return jnp.stack([entries] * 2)
@@ -107,27 +73,6 @@ class Bipartite(Pairs):
         if len(wide) < len(narrow):
             w, wide, narrow = w.T, narrow, wide
         return 2 * einsum("a,ab,b->", narrow, einsum("ia,i,ib->ab", w, wide, w) ** 2, narrow)
-
-    @property
-    def sweep_work(self) -> float:
-        return sweeps.product_work(self.variables, 2 * self.entries.size)
-
-    def sweep(self, system: System, states: States, step: sweeps.Step) -> States:
-        w, spins = step.beta * self.entries, system.variables
-        own = spins.where_observed(jnp.inf, system.h)  # type: ignore[attr-defined]
-        own = own if step.held is None else jnp.where(step.held, states * jnp.inf, own)
-        own = jnp.split(own, [len(w)], axis=-1)
-
-        def drawn(key: Array, fields: States) -> States:
-            noise = 2 * uniform(key, fields.shape, w.dtype) - 1
-            return jnp.where(noise < jnp.tanh(fields), 1, -jnp.ones_like(fields))
-
-        def sweep(key: Array, layers: list[States]) -> list[States]:
-            first, second = jax.random.split(key)
-            visible = drawn(first, own[0] + einsum("ch,vh->cv", layers[1], w))
-            return [visible, drawn(second, own[1] + einsum("cv,vh->ch", visible, w))]
-
-        return jnp.hstack(step.repeat(sweep, jnp.split(states, [len(w)], axis=1)))
 
     def exact_engine(self, maximise: bool) -> ExactEngine:
         return layers.engine(*sorted(self.entries.shape))

@@ -1,4 +1,4 @@
-"""Two layers of spins: given the smaller, the other sums itself, exactly or in mean field."""
+"""Two layers of spins: given the smaller, the other sums itself exactly."""
 
 import math
 
@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mfjax.arrays import Vector, einsum, inner, log_2cosh, matmul
-from mfjax.interactions.base import ExactEngine, Reduction
+from mfjax.arrays import einsum, inner, log_2cosh, matmul
+from mfjax.interactions.base import ExactEngine
 from mfjax.interactions.system import System
 from mfjax.solve.blocks import (
     GROUP,
@@ -27,32 +27,6 @@ def engine(small: int, large: int) -> ExactEngine:
     length = _block_length(small, large)
     entries = 8 * length * (small + large) + 8 * min(GROUP, 2**small // length) * small * large
     return ExactEngine(small + math.log2(small + large), entries, _solve, _choose)
-
-
-def reduction(system: System) -> Reduction:
-    w, spins = system.couplings.operator().entries, system.variables
-    assert isinstance(spins, Spins)
-    cut, order = len(w), 1 if w.shape[0] <= w.shape[1] else -1
-    w = w if order == 1 else w.T
-
-    def parts(vector: Vector) -> list[Vector]:
-        return [vector[:cut], vector[cut:]][::order]
-
-    seen = [None, None] if spins.evidence is None else parts(spins.evidence)
-    (small, large), (h, bias) = map(Spins, w.shape, [spins.coding] * 2, seen), parts(system.h)
-
-    def on_large(mean: Vector) -> Vector:
-        return bias + matmul(mean, w)
-
-    def restricted(field: Vector) -> Vector:
-        # A start may have its cue in either layer.
-        own, other = parts(field)
-        return small.normalised((own + h + matmul(w, large.mean(other))) / 2)
-
-    def extended(field: Vector) -> Vector:
-        return jnp.concatenate([field, large.normalised(on_large(small.mean(field)))][::order])
-
-    return Reduction(small, h, lambda m: large.log_normaliser(on_large(m)), restricted, extended)
 
 
 class _Layers:

@@ -15,6 +15,7 @@ from mfjax.interactions.dense_tables import as_matrix
 from mfjax.io.files import array_errors
 from mfjax.models.base import Model
 from mfjax.models.checks import asymmetry
+from mfjax.models.dbm import DBM
 from mfjax.models.dense_crf import DenseCRF
 from mfjax.models.factor_graph import FactorGraph
 from mfjax.models.higher_order_ising import HigherOrderIsing
@@ -42,6 +43,7 @@ PLAIN: dict[type[Model], tuple[str, ...]] = {
     SparsePotts: ("h", "edges", "w", "compatibility", "offset"),
     DenseCRF: ("h", "w", "normalize", "offset"),
     RBM: ("visible_bias", "hidden_bias", "w", "offset"),
+    DBM: ("offset",),
     Matchings: ("weights", "perfect", "offset"),
 }
 
@@ -60,6 +62,8 @@ def write(model: Model, file: IO[bytes]) -> None:
     elif isinstance(model, DenseCRF):
         arrays |= {f"features_{place}": array for place, array in enumerate(model.features)}
         arrays |= {} if model.compatibility is None else {"compatibility": model.compatibility}
+    elif isinstance(model, DBM):
+        arrays |= {f"{n}_{k}": x for n in ("biases", "w") for k, x in enumerate(vars(model)[n])}
     elif isinstance(model, FactorGraph):
         groups = zip(model.listing.stacks, model.stacked_tables)
         arrays["entries"] = model.listing.entries
@@ -124,6 +128,10 @@ def _lists(kind: type[Model], arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     }
     if kind in (Ising, Potts):
         return text
+    if kind is DBM:
+        depth = sum(name.startswith(("biases_", "w_")) for name in arrays) // 2
+        biases = [arrays[f"biases_{k}"] for k in range(depth + 1)]
+        return {"biases": biases, "w": [arrays[f"w_{k}"] for k in range(depth)]}
     if kind is DenseCRF:
         features = [arrays[f"features_{m}"] for m in range(arrays["w"].shape[-1])]
         return {"features": features, "compatibility": arrays.get("compatibility")}

@@ -21,7 +21,7 @@ def read_evidence(path: Path, model: Model) -> Float[np.ndarray, "samples n"]:
     for row, sample in zip(states, samples):
         for variable, state in sample:
             _observe(row, variable, state, model.state_counts)
-    return model.variables.coded(states)  # type: ignore[return-value]
+    return model.variables.coded(states)
 
 
 def blank_evidence(count: int, model: Model) -> Float[np.ndarray, "count n"]:

@@ -69,7 +69,7 @@ def log_likelihood(
 
 def pseudo_log_likelihood(model: Model, data: ArrayLike) -> Float[Array, "*batch rows"]:
     """Return Σ_i ln p(x_i | the other variables) for each row of `data`, exactly."""
-    if not isinstance(model, Model) or not model.outline.couplings.HAS_MEAN_FIELD:
+    if not isinstance(model, Model) or not _has_closed_form(model):
         raise ValueError(f"{model!r} has no pseudolikelihood. Use log_likelihood on a model.")
     if has_gaps(model, rows := as_data(model, data)):
         place = first_true(np.isnan(np.asarray(rows)))
@@ -95,6 +95,11 @@ def has_gaps(model: Model, data: Array) -> bool | None:
     return None if is_traced(data) else bool((data != data).any())
 
 
+def _has_closed_form(model: Model) -> bool:
+    """Whether a complete row's weight needs no inference."""
+    return model.outline.couplings.HAS_MEAN_FIELD and not model.IS_DEEP
+
+
 def clamped_log_z(
     method: Method, gaps: bool | None, problem: Problem, rows: Rows, exact_sums: bool = False
 ) -> tuple[Float[Array, " rows"], Bool[Array, " rows"]]:
@@ -110,7 +115,7 @@ def clamped_log_z(
         result = solve_member(method, problem._replace(evidence=model.with_hidden(row)))
         return result.log_z, result.converged | result.contradiction
 
-    if not model.outline.couplings.HAS_MEAN_FIELD:
+    if not _has_closed_form(model):
         values, sound = map_in_pieces(inferred, rows, workspace)
         return values, sound & allowed
     found = map_rows(clean.log_weights, jnp.where(jnp.isnan(rows), 1, rows)), allowed

@@ -11,22 +11,16 @@ from jaxtyping import Array, Bool, Float, PyTree
 from mfjax.arrays import finite_part, inner
 from mfjax.dispatch import solve_member
 from mfjax.learning.likelihood import clamped_log_z, row_conditionals
-from mfjax.learning.population import Population, advanced_by_layers, rebalanced
+from mfjax.learning.population import Population, rebalanced
 from mfjax.learning.sums import Rows, map_rows
-from mfjax.methods.base import Method, Start
+from mfjax.methods.base import Start
 from mfjax.methods.exact.method import Exact
 from mfjax.methods.gibbs.chains import COMPLETION_SWEEPS, Chains
-from mfjax.methods.gibbs.method import Gibbs
-from mfjax.methods.mean_field import MeanField
-from mfjax.methods.plefka.method import Plefka
 from mfjax.methods.solving import usual_solver
 from mfjax.models.base import Model
 from mfjax.models.problem import Problem
-from mfjax.models.rbm import RBM
 from mfjax.pytree import Module
 from mfjax.solve.devices import shard_rows
-
-MAX_RESPONSE = 2**13  # states, past which their covariance is too costly to be the default
 
 
 class Estimate(NamedTuple):
@@ -92,44 +86,6 @@ class LinearResponse(Objective):
         return -row_conditionals(problem.model, rows).mean()
 
 
-class Relaxation(Objective):
-    """A trained RBM has many minima, so each row relaxes a few steps towards its own."""
-
-    IS_NOISY = True
-
-    def first_memory(self, key: Array, problem: Problem, rows: Rows) -> None:
-        return None
-
-    def log_z(self, problem: Problem, rows: Rows, weights: Array, memory: PyTree) -> Estimate:
-        # TAP's minima describe a small machine poorly, so there a row should stay near the data.
-        model: Any = lax.stop_gradient(problem.model)
-        steps = min(10, max(2, round(model.size**0.5 / 3)))
-        system, live = model.lower(), problem.system()
-        rows = jnp.where(jnp.isnan(rows), 0.5, rows)
-        starts = jnp.concatenate([rows, jax.nn.sigmoid(model.hidden_odds(rows))], axis=1)
-
-        def relax(_: Array, mean: Array) -> Array:
-            for layer in slice(model.visible_size, None), slice(model.visible_size):
-                goal = system.variables.mean(system.h + self.method.effective_field(system, mean))[
-                    layer
-                ]
-                mean = mean.at[layer].add((goal - mean[layer]) / 2)
-            return mean
-
-        def one(start: Array) -> Array:
-            mean = lax.fori_loop(0, steps, relax, system.variables.from_user(start))
-            return -self.method.free_energy(live, mean)
-
-        return Estimate(inner(weights, map_rows(jax.vmap(one), starts)), jnp.bool_(True), None)
-
-    def score(self, problem: Problem, rows: Rows) -> Float[Array, ""]:
-        return (
-            super().score(problem, rows)
-            if self.gaps
-            else -row_conditionals(problem.model, rows).mean()
-        )
-
-
 class PersistentChains(Objective):
     """The model's moments come from chains that take one sweep a step."""
 
@@ -173,41 +129,6 @@ class PersistentChains(Objective):
 
     def workspace(self, model: Model) -> int:
         return 0
-
-
-class LayeredChains(PersistentChains):
-    """An RBM's chains hold only the visible units, and cost as much as its rows."""
-
-    def chain_count(self, rows: int) -> int:
-        return min(self.method.chains, max(rows, 10))
-
-    def advanced(
-        self, key: Array, problem: Problem, both: Rows, memory: Population
-    ) -> tuple[Float[Array, " rows"], Population]:
-        assert isinstance(model := problem.model, RBM)
-        frozen = lax.stop_gradient(model)
-        # Of all the rows, so that this is the product that the gradient needs anyway.
-        memory = advanced_by_layers(key, frozen, memory, frozen.hidden_odds(both))
-        return -map_rows(model.free_energies, both), memory
-
-
-def choose_objective(kind: str | None, model: Model, method: Method, gaps: bool) -> Objective:
-    responds = isinstance(method, MeanField) and model.outline.couplings.arity <= 2 and not gaps
-    responds &= model.visible_size == model.size
-    if kind not in (None, "likelihood", "moments"):
-        raise ValueError(f"There is no objective {kind!r}. Use 'likelihood' or 'moments'.")
-    if kind == "moments" and not responds:
-        raise ValueError(
-            "Linear response gives the moments of pairs under a mean field method, so it needs "
-            "one, a pairwise model and data with nothing hidden. Use objective='likelihood'."
-        )
-    if isinstance(method, Gibbs):
-        return (LayeredChains if isinstance(model, RBM) else PersistentChains)(method, gaps)
-    if isinstance(model, RBM) and isinstance(method, Plefka):
-        return Relaxation(method, gaps)
-    is_small = len(model.variables.owner) <= MAX_RESPONSE and model.outline.couplings.is_listed
-    by_moments = kind == "moments" or kind is None and responds and is_small
-    return (LinearResponse if by_moments else Objective)(method, gaps)
 
 
 def _completed(key: Array, problem: Problem, rows: Rows) -> Rows:

@@ -17,12 +17,17 @@ from mfjax.arrays import finite_part, in_current_precision, is_traced, select, s
 from mfjax.dispatch import map_batch
 from mfjax.failures import warn
 from mfjax.learning.data import as_weights
+from mfjax.learning.layerwise import DeepChains, LayeredChains, Relaxation
 from mfjax.learning.likelihood import as_data, has_gaps
-from mfjax.learning.objectives import Estimate, Objective, choose_objective
+from mfjax.learning.objectives import Estimate, LinearResponse, Objective, PersistentChains
 from mfjax.learning.repeats import row_counts
 from mfjax.methods.base import Method
 from mfjax.methods.compatibility import check_compatible, check_types
+from mfjax.methods.gibbs.method import Gibbs
+from mfjax.methods.mean_field import MeanField
+from mfjax.methods.plefka.method import Plefka
 from mfjax.models.base import Model
+from mfjax.models.dbm import DBM
 from mfjax.models.problem import Problem
 from mfjax.models.rbm import RBM
 from mfjax.progress import progress_bar
@@ -33,6 +38,7 @@ from mfjax.solve.devices import shard_rows, to_auto_sharding
 ROUND = 50  # steps between looks at the held-out rows and the progress bar
 DEFAULT_BATCH = 100  # for the objectives that are noisy anyway
 MAX_EXAMPLES = 4096
+MAX_RESPONSE = 2**13  # states, past which their covariance is too costly to be the default
 _ADAM, _PLAIN = optax.adam(1.0), optax.sgd(1.0)
 
 
@@ -107,16 +113,17 @@ def train(
 
     Args:
         model: Where to start.
-        data: In the model's coding. For an `RBM`, the visible units.
-        method: How to estimate the model's own moments. `Gibbs` keeps persistent chains.
-        optimizer: Any optax optimizer. By default Adam, or plain gradient descent for an `RBM`, at
+        data: In the model's coding. For an `RBM` or a `DBM`, the visible units.
+        method: How to estimate the model's own moments. `Gibbs` keeps persistent chains. So does
+            a `DBM` under a Plefka method, which then infers its hidden units given the data.
+        optimizer: Any optax optimizer. By default Adam, or plain descent for an `RBM` or `DBM`, at
             a rate that falls from `learning_rate` to 0 over `steps`.
         steps: How many updates to make.
         objective: "likelihood", or "moments" to match those of linear response. The latter is the
             default for mean field methods on pairwise models with nothing hidden, up to 8,192 spins
             or states in all.
-        batch_size: Rows drawn for each step. By default all; 100 for `Gibbs`, and for an `RBM`
-            under a Plefka method.
+        batch_size: Rows drawn for each step. By default all; 100 for `Gibbs`, and for an `RBM` or a
+            `DBM` under a Plefka method.
         weights: How often each row counts: the same as that many copies of it.
         validation: Held-out rows. Training stops once `patience` looks, 50 steps apart, have
             found no improvement on them.
@@ -143,11 +150,11 @@ def train(
         )
     held_out = None if validation is None else jnp.asarray(as_data(model, validation))
     gaps = bool(has_gaps(model, data) or (held_out is not None and has_gaps(model, held_out)))
-    goal = choose_objective(objective, model, method, gaps)
+    goal = _objective(objective, model, method, gaps)
     if batch_size is None and goal.IS_NOISY:
         batch_size = DEFAULT_BATCH
     # Adam gives rare units as large steps as common ones, which costs an RBM several nats.
-    default = _PLAIN if isinstance(model, RBM) else _ADAM
+    default = _PLAIN if isinstance(model, RBM | DBM) else _ADAM
     weights = as_weights(weights, data.shape[-2])
     total = int(row_counts(weights).sum())
     plan = _Plan(
@@ -172,7 +179,9 @@ def train(
     elif callable(learning_rate):
         scales = np.broadcast_to(learning_rate(int(state.step) + np.arange(steps)), steps)
     else:
-        scales = (learning_rate or default_rate(model, batch_size)) * (1 - np.arange(steps) / steps)
+        scales = (learning_rate or default_rate(model, batch_size, steps)) * (
+            1 - np.arange(steps) / steps
+        )
     records, watch = [], _EarlyStopping(state.model)
     with on_their_devices(), progress_bar("Training", steps, progress) as advance:
         for start in range(0, steps, ROUND):
@@ -200,9 +209,32 @@ def train(
     return Training(watch.best, history | looks, state)
 
 
-def default_rate(model: Model, batch_size: int | None) -> float:
-    if isinstance(model, RBM):
-        return 2.5 * math.sqrt(min(1, (batch_size or 50) / 50) / model.size)
+def _objective(kind: str | None, model: Model, method: Method, gaps: bool) -> Objective:
+    responds = isinstance(method, MeanField) and model.outline.couplings.arity <= 2 and not gaps
+    responds &= model.visible_size == model.size
+    if kind not in (None, "likelihood", "moments"):
+        raise ValueError(f"There is no objective {kind!r}. Use 'likelihood' or 'moments'.")
+    if kind == "moments" and not responds:
+        raise ValueError(
+            "Linear response gives the moments of pairs under a mean field method, so it needs "
+            "one, a pairwise model and data with nothing hidden. Use objective='likelihood'."
+        )
+    if isinstance(model, DBM) and isinstance(method, Gibbs | Plefka):
+        return DeepChains(method, gaps)
+    if isinstance(method, Gibbs):
+        return (LayeredChains if isinstance(model, RBM) else PersistentChains)(method, gaps)
+    if isinstance(model, RBM) and isinstance(method, Plefka):
+        return Relaxation(method, gaps)
+    is_small = len(model.variables.owner) <= MAX_RESPONSE and model.outline.couplings.is_listed
+    by_moments = kind == "moments" or kind is None and responds and is_small
+    return (LinearResponse if by_moments else Objective)(method, gaps)
+
+
+def default_rate(model: Model, batch_size: int | None, steps: int = 1) -> float:
+    if isinstance(model, RBM | DBM):
+        # Mean field's bias adds up over a deep machine's steps, so a long run takes shorter ones.
+        pace = min(3, math.sqrt(7000 / steps)) if model.IS_DEEP else 1
+        return 2.5 * pace * math.sqrt(min(1, (batch_size or 50) / 50) / model.size)
     return min(0.05, 0.5 / math.sqrt(model.size))
 
 

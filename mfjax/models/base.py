@@ -35,6 +35,7 @@ class Model:
 
     # The number of axes that each parameter has in one member of a batch. `offset` comes last.
     RANKS: ClassVar[dict[str, int]]
+    IS_DEEP: ClassVar[bool] = False  # if so, hidden variables interact, and have no closed sum
 
     offset: Float[Array, " *batch"]
     structure: Any = None  # what the batch shares and that is not traced

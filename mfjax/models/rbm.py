@@ -53,11 +53,9 @@ class RBM(Model):
         cls, data: ArrayLike, hidden: int, seed: int = 0, weights: ArrayLike | None = None
     ) -> "RBM":
         """Return a machine to train on `data`: its means, and small random weights."""
-        data = np.asarray(data)
-        weights = np.ones(len(data)) if weights is None else np.asarray(weights, float)
-        odds = np.divide(*(np.einsum("r,ri->i", weights, data == unit) + 0.5 for unit in (1, 0)))
-        w = np.random.default_rng(seed).normal(0, 0.01, (data.shape[-1], hidden))
-        return cls(np.log(odds), np.zeros(hidden), w)
+        odds = log_odds(data, weights)
+        w = np.random.default_rng(seed).normal(0, 0.01, (len(odds), hidden))
+        return cls(odds, np.zeros(hidden), w)
 
     @property
     def variables(self) -> Spins:
@@ -98,3 +96,11 @@ class RBM(Model):
 
     def _describe(self) -> str:
         return "{:,} visible and {:,} hidden units".format(*self.w.shape[-2:])
+
+
+def log_odds(data: ArrayLike, weights: ArrayLike | None) -> Float[np.ndarray, " visible"]:
+    """Return those of each column of 0 and 1, with half a row more of each."""
+    if (data := np.asarray(data)).ndim != 2:
+        raise ValueError(f"data has shape {data.shape}, but must be (rows, visible units).")
+    weights = np.ones(len(data)) if weights is None else np.asarray(weights, float)
+    return np.log(np.divide(*(np.einsum("r,ri->i", weights, data == x) + 0.5 for x in (1, 0))))

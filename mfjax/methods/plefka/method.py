@@ -45,7 +45,7 @@ class Plefka(MeanField):
         return [term(mean) for term in lowest[: self.order]] + higher
 
     def interaction(self, system: System, mean: Vector) -> Scalar:
-        return sum(self.terms(system, mean), jnp.zeros_like(mean, shape=()))
+        return sum(self.terms(system, mean), jnp.zeros_like(system.h, shape=()))
 
     def entropy_change(self, problem: Problem, mean: Vector) -> Scalar:
         if not self._is_own:
