@@ -173,6 +173,21 @@ def rbm_joint(a, b, w, evidence=None):
     return Joint([2] * (len(a) + len(b)), factors, evidence)
 
 
+def dbm(sizes, seed=0, strength=0.7):
+    rng = np.random.default_rng(seed)
+    biases = [rng.normal(0, 0.5, size) for size in sizes]
+    return biases, [rng.normal(0, strength, shape) for shape in itertools.pairwise(sizes)]
+
+
+def dbm_joint(biases, matrices, evidence=None):
+    factors, first = [((i,), [0, bias]) for i, bias in enumerate(np.concatenate(biases))], 0
+    for w in matrices:
+        for (i, j), value in np.ndenumerate(w):
+            factors.append(((first + i, first + len(w) + j), [[0, 0], [0, value]]))
+        first += len(w)
+    return Joint([2] * sum(map(len, biases)), factors, evidence)
+
+
 def draw(exact, count, seed=0):
     return np.random.default_rng(seed).choice(exact.spins, count, p=exact.p)
 

@@ -21,6 +21,7 @@ H, W = oracles.glass(6, 0.3)
 EDGES, WEIGHTS = oracles.grid_edges(2, 3), RNG.normal(0, 0.15, 7)
 TERMS = [([[0, 1, 2, 3, 5]], [0.2]), ([[4, 1], [4, 0]], [0.15, -0.1])]
 LAYERS, POTTS = oracles.rbm(4, 2, strength=0.4), oracles.potts(4, 3, 0.15)
+DEEP = oracles.dbm([2, 2, 2], strength=0.4)
 COUNTS = [2, 3, 2, 2, 2, 2]
 FACTORS = oracles.random_factors(COUNTS, [(0,), (1, 0, 2, 3, 5), (4, 1), (4, 0)], 0.15)
 EDGE_WEIGHTS = RNG.uniform(0.5, 1.5, (2, 3))
@@ -65,6 +66,10 @@ MODELS = {
         lambda t, c: mf.RBM(*(t * part for part in LAYERS), c),
         ([2] * 6, [(range(6), oracles.rbm_joint(*LAYERS).energy)]),
     ),
+    "dbm": (
+        lambda t, c: mf.DBM(*([t * x for x in part] for part in DEEP), c),
+        ([2] * 6, [(range(6), oracles.dbm_joint(*DEEP).energy)]),
+    ),
     "potts": (
         lambda t, c: mf.Potts(t * POTTS[0], t * POTTS[1], c),
         ([3] * 4, oracles.potts_factors(*POTTS)),
@@ -95,7 +100,7 @@ MODELS = {
         ([2] * 6, [(range(6), matching_table())]),
     ),
 }
-MOST, PAIRS = set(MODELS) - {"matchings"}, {"dense", "sparse", "rbm", "low rank"}
+MOST, PAIRS = set(MODELS) - {"matchings"}, {"dense", "sparse", "rbm", "dbm", "low rank"}
 # Where each applies, and how close it comes.
 METHODS = {
     mf.Naive(): (MOST, 0.15),
@@ -112,7 +117,7 @@ METHODS = {
 
 # These are slow to compile, and add nothing on the other kinds to what `Naive` and samples show.
 SAMPLED = {
-    mf.Gibbs: {"sparse", "potts", "shared", "own", "kernels"},
+    mf.Gibbs: {"sparse", "potts", "shared", "own", "kernels", "dbm"},
     mf.Clamped: {"dense", "potts", "rbm"},
 }
 CASES = [
@@ -183,6 +188,7 @@ def test_the_default_gives_factor_marginals_shaped_as_by_propagation(kind):
         "shared": (((0, row), edge) for row, edge in enumerate(RING)),
         "own": (((1, row), scope) for row, scope in enumerate(windows(6))),
         "rbm": (((i, j), (i, 4 + j)) for i, j in np.ndindex(4, 2)),
+        "dbm": [((1, 1), (0, 3)), ((1, 6), (3, 4))],
         "tables": enumerate(scope for scope, _ in FACTORS),
     }.get(kind, ((pair, pair) for pair in np.ndindex(4, 4) if pair[0] != pair[1]))
     for place, scope in places:

@@ -69,3 +69,12 @@ def test_moments_are_drawn_in_the_coding_of_the_data(axes):
     for points in axes.collections:
         assert_allclose(*points.get_offsets().T)
     assert_allclose(axes.collections[1].get_offsets()[:, 0], rows.mean(axis=0))
+
+
+def test_a_network_keeps_its_names_and_signs(axes):
+    w = oracles.dense(4, [(0, 1), (1, 2)], [0.5, -1])
+    plot.network(axes, mf.Ising(np.zeros(4), w, names=["a", r"$\bad{$", "c", "alone"]))
+    places = {text.get_text(): text.get_position() for text in axes.texts}
+    lines = {line.get_label(): line.get_segments() for line in axes.collections[:2]}
+    assert_allclose(lines["positive"], [[places["a"], places[r"$\bad{$"]]])
+    assert_allclose(lines["negative"], [[places[r"$\bad{$"], places["c"]]])

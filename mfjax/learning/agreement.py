@@ -42,6 +42,8 @@ class Agreement(NamedTuple):
 
 def tolerance(model: Pairwise, data: Moments) -> float:
     mean = np.asarray(data.mean).reshape(model.size, -1)
+    if model.has_many_states:  # each of which adds its sampling noise
+        return DISAGREEMENT * float(np.sqrt(abs(mean * (1 - mean))).sum(axis=1).mean())
     commonest = (1 + abs(mean)) / 2 if model.has_spins else mean.max(axis=1)
     return min(DISAGREEMENT, RELATIVE_DISAGREEMENT * float(1 - commonest.mean()) + SAMPLING_NOISE)
 

@@ -24,14 +24,24 @@ from mfjax.learning.weighted_rows import WeightedRows
 from mfjax.methods.gibbs.annealing import cooled_draws
 from mfjax.methods.gibbs.chains import Chains
 
-ROUNDS = ((0.05, 1500), (0.02, 1500), (0.01, 3000))  # the rate and the steps of each
 GOAL = 0.25  # the share of the tolerated error at which matching ends
-STIFFNESSES = (0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32)
 CHAINS, SCOUTS, CHECKING_SCOUTS = 1000, 64, 256
 SETTLING_SWEEPS, MEASURED_SWEEPS, SPACING = 250, 100, 5
 PATIENCE = 30  # sweeps after which a scout that is not home is stranded
 PUSH = 20.0  # nats that a stranded scout's state loses in a step at rate 1
-LEAST_VARIANCE = 0.03  # or a single chain in a rare pair of states would throw its coupling off
+
+
+class Pace(NamedTuple):
+    rounds: tuple[tuple[float, int], ...]  # the rate and the steps of each
+    least_variance: float  # or a single chain in a rare pair of states would throw its coupling off
+    stiffnesses: tuple[float, ...] = ()
+
+
+USUAL = Pace(
+    ((0.05, 1500), (0.02, 1500), (0.01, 3000)), 0.03, tuple(0.005 * 2.0**k for k in range(7))
+)
+# Among many rare pairs, each chain pushes the model away from itself, and so runs hotter than it.
+WIDE = Pace(((0.2, 1500),), 0.15)
 
 
 def matched(
@@ -39,7 +49,8 @@ def matched(
 ) -> tuple[Pairwise, Agreement]:
     """Match in rounds at ever lower rates, then narrow a model that still fails; keep the best."""
     moments, trials = jax.jit(Moments.of)(model, data.rows, data.shares), []
-    frame = jax.jit(Frame.of)(moments, 0.0 if l1 else penalty, LEAST_VARIANCE)
+    pace = WIDE if model.has_many_states else USUAL
+    frame = jax.jit(Frame.of)(moments, 0.0 if l1 else penalty, pace.least_variance)
     territory = Territory.of(model, frame, data.draw(CHAINS), data.rng)
 
     def is_good(model: Pairwise, rows: Rows) -> bool:
@@ -51,7 +62,7 @@ def matched(
     def best() -> _Trial:
         return min(trials, key=lambda trial: trial[:2])
 
-    for rate, steps in ROUNDS:
+    for rate, steps in pace.rounds:
         rows = data.draw(CHAINS)
         model = _match(
             l1, sparse, data.key(), model, rows, territory, moments, penalty, rate, steps
@@ -59,7 +70,7 @@ def matched(
         if is_good(model, rows):
             break
     if (start := best()).failed:
-        for stiffness in STIFFNESSES:
+        for stiffness in pace.stiffnesses:
             if is_good(
                 _narrowed(sparse, start.model, frame, start.means.mean(axis=0), stiffness), rows
             ):

@@ -55,9 +55,13 @@ class Pairwise(Model):
         return isinstance(self.variables, Spins)
 
     @property
+    def has_many_states(self) -> bool:
+        return len(self.h) >= max(LOOKUP_STATES * self.size, LOOKUP_SIZE)
+
+    @property
     def is_sparsely_coded(self) -> bool:
         """Whether so few indicators are on that looking them up is quicker than a product."""
-        return len(self.h) >= max(LOOKUP_STATES * self.size, LOOKUP_SIZE) and runs_on_cpu()
+        return self.has_many_states and runs_on_cpu()
 
     def lower(self) -> System:
         couplings = (

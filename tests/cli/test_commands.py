@@ -1,3 +1,4 @@
+import csv
 import json
 import os
 import subprocess
@@ -177,10 +178,33 @@ def test_contacts():
     header, best, *others = (line.split(",") for line in Path("s.csv").read_text().splitlines())
     assert (header[:3], best[:2], best[3:]) == (["i", "j", "score"], ["2", "10"], ["22", "30"])
     assert len(others) == 65
-    assert mfjax("contacts", "a.fa").stdout == Path("s.csv").read_text()
+    again = mfjax("contacts", "a.fa", "--stage", "pseudolikelihood")
+    assert again.stdout == Path("s.csv").read_text()
+    assert "by mean-field" in mfjax("contacts", "a.fa").stderr
     effects = np.loadtxt("e.csv", delimiter=",", skiprows=1, usecols=(0, 4))
     assert len(effects) == 36 and effects[effects[:, 1].argmin(), 0] in (2, 10)
     assert mf.load("m.npz").labels[0] == tuple("-ACGU")
+    _, residue, old, new, effect = Path("e.csv").read_text().splitlines()[1].split(",")
+    named = mfjax("contacts", "a.fa", "--mutant", old + residue + new).stdout
+    assert named == f"mutant,effect\n{old}{residue}{new},{effect}\n"
+    mfjax("contacts", "a.fa", "--samples", "new.fa", "--count", 40, "--stage", "pseudolikelihood")
+    drawn = mf.load_alignment("new.fa").states
+    assert drawn.shape == (40, 12) and np.mean(drawn[:, 1] + drawn[:, 9] == 5) > 0.6
+
+
+def test_edges_keep_their_names_as_text():
+    rows = np.random.default_rng(0).random((400, 3)) < [0.5, 0.2, 0.5]
+    rows[:, 1] ^= rows[:, 0]
+    np.savetxt("d.csv", rows, "%d", ",", header='=1+1,"b, too",c', comments="")
+    done = mfjax(
+        "fit", "d.csv", "--sparse", "--edges", "e.csv", "--coding", "0/1", "--plot", "p.png"
+    )
+    assert "1 of 3 pairs" in done.stdout
+    header, (source, target, *numbers) = csv.reader(Path("e.csv").read_text().splitlines())
+    assert (header, source, target) == (["source", "target", "weight", "error"], "'=1+1", "b, too")
+    cells = np.bincount(rows[:, :2] @ [2, 1])  # whose log-odds ratio has Woolf's error
+    expected = np.log(cells) @ [1, -1, -1, 1], np.sum(1 / cells) ** 0.5
+    assert_allclose(np.array(numbers, float), expected, rtol=0.005)
 
 
 def test_no_file_is_written_if_one_cannot_be():
