@@ -46,9 +46,6 @@ def run(
     list(map(reader.changes, asked.mutants))  # a misspelt one should not cost a fit
     with naming(path):
         family = fit_family(alignment, **options)
-    if not family.converged:
-        complain(f"{DISAGREES} Nothing was saved. Raise --penalty.")
-        return NOT_CONVERGED
     scores = np.asarray(family.contacts(asked.score, asked.with_gaps))
 
     def effects() -> str:
@@ -70,7 +67,10 @@ def run(
     table = table or ("" if outputs.scores else _scores_table(scores, alignment))
     print(_summary(alignment, family), file=sys.stderr if table else sys.stdout)
     sys.stdout.write(table)
-    return DONE
+    if family.converged:
+        return DONE
+    complain(f"{DISAGREES} Check the outputs, or raise --penalty.")
+    return NOT_CONVERGED
 
 
 def _usual_stage(outputs: Outputs, asked: Questions, penalty: float | None) -> str:

@@ -16,8 +16,8 @@ from mfjax.models.potts import Potts
 from mfjax.structure.layout import row_layout
 from mfjax.variables.categorical import Categorical
 
-# As in plmc, against the summed loss: of each h², and times (Q - 1)(L - 1) of each w².
-PENALTY = 0.01
+# As in plmc, against the summed loss: of each h², and times L - 1 of each w².
+FIELD_PENALTY, PAIR_PENALTY = 0.01, 0.2
 GAIN = 1e-4  # nats a residue, at which the pseudolikelihood has converged
 MATCHING_PENALTY = 1.0  # of each ½ w², against the summed loss
 
@@ -46,16 +46,10 @@ def by_likelihood(
     frequencies = (counts / counts.sum(axis=1, keepdims=True)).astype(dtype)
     variables, h = Categorical(row_layout(length, states)), np.log(frequencies).ravel()
     model = Pairwise(variables, h, jax.numpy.zeros((len(h), len(h)), dtype))
-    data, usual = (
-        WeightedRows(family, model, seed),
-        2 * PENALTY * (states - 1) * (length - 1) / size,
-    )
-    first = usual if penalty is None or matches else penalty
-    settings = map(float, (first, GAIN * length, PENALTY / size))
-    model, converged = (
-        convex.minimise(False, False, False, model, data.rows, data.shares, *settings),
-        True,
-    )
+    data, converged = WeightedRows(family, model, seed), True
+    first = 2 * PAIR_PENALTY * (length - 1) / size if penalty is None or matches else penalty
+    settings = map(float, (first, GAIN * length, FIELD_PENALTY / size))
+    model = convex.minimise(False, False, False, model, data.rows, data.shares, *settings)
     if matches:
         last = MATCHING_PENALTY / size if penalty is None else penalty
         model, agreement = matched(model, data, float(last), False, False)

@@ -16,7 +16,7 @@ def test_the_pseudolikelihood_is_at_its_minimum_under_the_published_penalty(n, q
     def slope(h, w):
         errors = softmax(h + np.einsum("ijab,rjb->ria", w, one), axis=2) - one
         pairs = np.einsum("r,ria,rjb->ijab", found.weights, errors, one)
-        pairs = pairs + pairs.transpose(1, 0, 3, 2) + 2 * 0.01 * (q - 1) * (n - 1) * w
+        pairs = pairs + pairs.transpose(1, 0, 3, 2) + 2 * 0.2 * (n - 1) * w
         return np.linalg.norm(oracles.zero_sum(pairs)[np.triu_indices(n, 1)])
 
     h, w = np.asarray(found.model.h, float), np.asarray(found.model.w, float)
