@@ -34,6 +34,9 @@ def measure(path, run):
     return {
         "Family": "{}, {:,} × {}".format(stem.name, *alignment.states.shape),
         "Precision": precision(stem, np.asarray(mf.contacts(alignment)), separation),
+        "By pseudolikelihood": precision(
+            stem, np.asarray(mf.contacts(alignment, stage="pseudolikelihood")), separation
+        ),
         "Standard recipe": precision(stem, standard, separation),
         "mfjax, ms": ms(ours),
         "NumPy, ms": ms(theirs),

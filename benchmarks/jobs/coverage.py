@@ -9,7 +9,7 @@ CASES = [  # spins, repeats, options
     (8, 40, {}),
     (8, 40, {"stage": "pseudolikelihood"}),
     (30, 10, {"sparse": True}),
-    (24, 2, {}),
+    (24, 1, {}),
 ]
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any
 
 import jax
@@ -27,7 +27,7 @@ from mfjax.models.rbm import RBM
 from mfjax.solve.devices import shard_rows
 
 SETTLING_STEPS = 5  # of a deep machine's hidden units
-RELAXING = [10, 3, 0.5]
+MOST_PASSES = 8  # of an RBM's relaxation
 
 
 class Relaxation(Objective):
@@ -41,12 +41,15 @@ class Relaxation(Objective):
     def log_z(self, problem: Problem, rows: Rows, weights: Array, memory: PyTree) -> Estimate:
         # TAP's minima describe a small machine poorly, so there a row should stay near the data.
         model: Any = lax.stop_gradient(problem.model)
-        steps = min(RELAXING[0], max(2, round(model.size**0.5 / RELAXING[1])))
+        length = min(10, max(2, round(model.size**0.5 / 3))) / 2
+        passes = min(MOST_PASSES, round(2 * length))
         system, live = model.lower(), problem.system()
 
         def log_z(rows: Rows) -> Float[Array, " rows"]:
             start = [2 * rows - 1, jnp.tanh(model.hidden_odds(rows) / 2)]
-            means = _relaxed(self.method, system, start, (1, 0) * steps, RELAXING[2])
+            means = _relaxed(
+                self.method, system, start, (1, 0), passes, length / passes, passes // 2
+            )
             return -jax.vmap(partial(self.method.free_energy, live))(jnp.hstack(means))
 
         values = map_rows(log_z, jnp.where(jnp.isnan(rows), 0.5, rows))
@@ -126,8 +129,12 @@ class DeepChains(Objective):
         system, depth = model.lower(), len(model.biases)
         start = [jnp.nan_to_num(2 * rows - 1)]
         start += [jnp.zeros_like(rows, shape=(len(rows), size)) for size in model.sizes[1:]]
-        order = (*range(1, depth), *[0] * self.gaps) * SETTLING_STEPS + (1,)
-        return jnp.hstack(_relaxed(self._mean_field, system, start, order, 1, jnp.isnan(rows)))
+        means = _relaxed(self._mean_field, system, start, (1,), 1)
+        order = *range(2, depth), *[0] * self.gaps, 1
+        gaps = jnp.isnan(rows)
+        return jnp.hstack(
+            _relaxed(self._mean_field, system, means, order, SETTLING_STEPS, movable=gaps)
+        )
 
 
 def _relaxed(
@@ -135,17 +142,33 @@ def _relaxed(
     system: System,
     means: Layers,
     order: Sequence[int],
-    rate: float,
+    passes: int,
+    rate: float = 1,
+    period: int = 1,
     movable: Array | bool = True,
 ) -> Layers:
-    """Move each layer in `order` towards its goal; of the first, the units that are `movable`."""
+    """Move each layer in `order` towards its goal; of the first, the units that are `movable`.
+
+    TAP's reaction is a unit's own mean times a slow factor, which is kept for a `period`.
+    """
     assert isinstance(couplings := system.couplings, Layered)
     join: Any = list if method in (Naive(), TAP()) else jnp.concatenate
-    field = jax.vmap(jax.grad(lambda layers: method.interaction(system, join(layers))))
-    own, means = couplings.layers(system.h), list(means)
+
+    def field(method: MeanField, means: Layers, k: int) -> Array:
+        return jax.vmap(jax.grad(lambda x: method.interaction(system, join(x))))(means)[k]
+
+    own, means, factors = couplings.layers(system.h), list(means), {}
     # Unrolled, so that XLA drops the other layers' fields, and finds what the data exerts once.
-    for k in order:
-        moved = means[k] + rate * (jnp.tanh(own[k] + field(means)[k]) - means[k])
+    for done, k in product(range(passes), order):
+        if method == TAP():
+            exerted = field(Naive(), means, k)
+            if done % period == 0:
+                ones = [*means[:k], jnp.ones_like(means[k]), *means[k + 1 :]]
+                factors[k] = field(method, ones, k) - exerted
+            exerted += factors[k] * means[k]
+        else:
+            exerted = field(method, means, k)
+        moved = means[k] + rate * (jnp.tanh(own[k] + exerted) - means[k])
         means[k] = moved if k else jnp.where(movable, moved, means[k])
     return means
 
