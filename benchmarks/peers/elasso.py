@@ -1,6 +1,7 @@
 """eLasso (van Borkulo et al., 2014) on scikit-learn: a lasso for each item, by the extended BIC."""
 
 import numpy as np
+from sklearn import config_context
 from sklearn.linear_model import LogisticRegression
 
 GAMMA = 0.25
@@ -18,10 +19,10 @@ def _neighbours(x, item):
     others = np.ascontiguousarray((others - others.mean(axis=0)) / others.std(axis=0))
     strongest = abs(others.T @ (y - y.mean())).max()
     price, path = np.log(len(x)) + 2 * GAMMA * np.log(others.shape[1]), []
+    lasso = LogisticRegression(l1_ratio=1, solver="newton-cd-gram", warm_start=True, tol=1e-3)
     for penalty in strongest * STEP ** np.arange(100):
-        lasso = LogisticRegression(
-            C=1 / penalty, l1_ratio=1, solver="liblinear", intercept_scaling=10, tol=1e-3
-        ).fit(others, y)
+        with config_context(assume_finite=True, skip_parameter_validation=True):
+            lasso.set_params(alpha=penalty).fit(others, y)
         odds, used = others @ lasso.coef_[0] + lasso.intercept_, lasso.coef_[0] != 0
         path.append((2 * np.logaddexp(0, odds * (1 - 2 * y)).sum() + price * used.sum(), used))
         best = min(range(len(path)), key=lambda step: path[step][0])

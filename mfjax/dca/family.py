@@ -160,7 +160,7 @@ def fit_family(
         states = max(2, int(rows.max()) + 1)
     dtype = jax.dtypes.canonicalize_dtype(float)
     _check(rows, states, gap)
-    require_room(rows.shape[1], states, dtype, MATRICES[stage])
+    require_room(rows.shape[1], states, dtype, MATRICES[stage], stage != "mean-field")
 
     first, which = distinct_rows(rows)
     distinct, copies = rows[first], np.bincount(which)

@@ -17,12 +17,15 @@ from mfjax.solve.memory import require_memory
 BLOCK_ROWS = 1024  # counted at once, in the cache
 
 
-def require_room(columns: int, states: int, dtype: DTypeLike, matrices: int = 6) -> None:
+def require_room(
+    columns: int, states: int, dtype: DTypeLike, matrices: int, can_be_plainer: bool = False
+) -> None:
     """Refuse a job that holds more `matrices` of the size of `w` than fit in memory."""
     require_memory(
         matrices * (columns * states) ** 2 * np.dtype(dtype).itemsize,
         f"A Potts model of {columns:,} columns with {states} states",
-        "Keep fewer columns, such as those of one domain.",
+        "Keep fewer columns, such as those of one domain"
+        + (", or use the mean-field stage." if can_be_plainer else "."),
     )
 
 

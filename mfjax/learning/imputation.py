@@ -33,9 +33,8 @@ def impute(model: Model, data: Any) -> Any:
     if model.batch_shape:
         raise ValueError(f"Values are imputed by one model, not by {model!r}. Choose a member.")
     if isinstance(data, Table):
-        if (data.names or model.names) != (model.names or data.names) or (
-            data.labels != model.labels
-        ):
+        has_other_names = data.names and model.names and data.names != model.names
+        if has_other_names or data.labels != model.labels:
             raise ValueError(
                 "This table has other columns or categories than the model's. Pass a data frame, "
                 "which is matched by name."
@@ -44,7 +43,7 @@ def impute(model: Model, data: Any) -> Any:
         filled = likeliest(model, (data.values + 1) / 2 if is_spins else data.values)
         return data._replace(values=(2 * filled - 1 if is_spins else filled).astype(np.float32))
 
-    is_frame, given = hasattr(data, "columns"), np.ma.asarray(data)
+    is_frame, given = hasattr(data, "iloc"), np.ma.asarray(data)
     is_text = given.dtype.kind not in "biuf"
     cells = np.ma.filled(given.astype(object if is_text else np.result_type(given, "f")), np.nan)
     if is_frame and model.names and is_by_name(data, model.naming, model.visible_size):

@@ -107,9 +107,13 @@ class _Parameters:
 
     def deviations(self, covariance: Matrix) -> tuple[np.ndarray, np.ndarray]:
         """Return the standard deviation of each entry of `h` and `w`."""
-        basis, size = sparse.csr_array(self.basis), len(self.h)
-        pairs = sparse.kron(basis, basis, "csc")[:, self.left * self.width + self.right]
-        entries = sparse.block_diag([basis, pairs], "csr")
+        size, q = len(self.h), len(self.bases[0])
+        values, places = np.hstack(self.bases).T, q * self.owner[:, None] + np.arange(q)
+        products = values[self.left, :, None] * values[self.right, None]
+        cells = size * places[self.left, :, None] + places[self.right, None]
+        parts = products.ravel(), cells.ravel(), q * q * np.arange(len(self.left) + 1)
+        pairs = sparse.csc_array(parts, (size**2, len(self.left)))
+        entries = sparse.block_diag([sparse.csr_array(self.basis), pairs], "csr")
         used, variances = np.diff(entries.indptr) > 0, np.zeros(entries.shape[0])
         variances[used] = entries[used].multiply(entries[used] @ covariance).sum(axis=1)
         h, w = np.split(np.sqrt(variances.clip(0)), [size])
