@@ -135,6 +135,7 @@ def network(axes: Axes, model: Ising | Potts, positions: ArrayLike | None = None
     if len(size):
         axes.legend(frameon=False, fontsize="small", ncols=2, loc=(0, -0.05))
     axes.margins(0.08)
+    axes.autoscale_view()  # now, or a layout would make room for names outside the old limits
     axes.set_axis_off()
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate, product
+from itertools import accumulate
 from typing import Any
 
 import jax
@@ -152,24 +152,34 @@ def _relaxed(
     TAP's reaction is a unit's own mean times a slow factor, which is kept for a `period`.
     """
     assert isinstance(couplings := system.couplings, Layered)
-    join: Any = list if method in (Naive(), TAP()) else jnp.concatenate
+    own, by_layers = couplings.layers(system.h), method in (Naive(), TAP())
+    join: Any = list if by_layers else jnp.concatenate
+    factors: dict[int, Array] = {}
 
     def field(method: MeanField, means: Layers, k: int) -> Array:
         return jax.vmap(jax.grad(lambda x: method.interaction(system, join(x))))(means)[k]
 
-    own, means, factors = couplings.layers(system.h), list(means), {}
-    # Unrolled, so that XLA drops the other layers' fields, and finds what the data exerts once.
-    for done, k in product(range(passes), order):
-        if method == TAP():
-            exerted = field(Naive(), means, k)
-            if done % period == 0:
-                ones = [*means[:k], jnp.ones_like(means[k]), *means[k + 1 :]]
-                factors[k] = field(method, ones, k) - exerted
-            exerted += factors[k] * means[k]
-        else:
-            exerted = field(method, means, k)
-        moved = means[k] + rate * (jnp.tanh(own[k] + exerted) - means[k])
-        means[k] = moved if k else jnp.where(movable, moved, means[k])
+    def exerted(done: int, means: Layers, k: int) -> Array:
+        if method != TAP():
+            return field(method, means, k)
+        direct = field(Naive(), means, k)
+        if done % period == 0:
+            ones = [*means[:k], jnp.ones_like(means[k]), *means[k + 1 :]]
+            factors[k] = field(method, ones, k) - direct
+        return direct + factors[k] * means[k]
+
+    def one_pass(done: int, old: Layers) -> Layers:
+        means = list(old)
+        for k in order:
+            moved = means[k] + rate * (jnp.tanh(own[k] + exerted(done, means, k)) - means[k])
+            means[k] = moved if k else jnp.where(movable, moved, means[k])
+        return means
+
+    if not by_layers:
+        return lax.fori_loop(0, passes, one_pass, means)
+    # Unrolled, so that XLA finds what the data exerts only once.
+    for done in range(passes):
+        means = one_pass(done, means)
     return means
 
 
