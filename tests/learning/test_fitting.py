@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 from scipy.optimize import root
 
 import mfjax as mf
+from mfjax.learning import moment_matching
 from tests import oracles
 
 H, W = oracles.glass(6, 0.8)
@@ -135,8 +136,8 @@ def test_chains_from_anywhere_agree_with_the_data():
 
 def test_a_runaway_state_that_is_left_is_reported(monkeypatch):
     rng = np.random.default_rng(0)
-    monkeypatch.setattr("mfjax.learning.moment_matching.ROUNDS", [(0.0, 1)])
-    monkeypatch.setattr("mfjax.learning.moment_matching.STIFFNESSES", [])
+    idle = moment_matching.USUAL._replace(rounds=[(0.0, 1)], stiffnesses=[])
+    monkeypatch.setattr(moment_matching, "USUAL", idle)
     with pytest.warns(mf.ConvergenceWarning, match="runaway") as caught:
         found = mf.fit(rng.random((4000, 40)) < rng.beta(0.4, 5, (4000, 1)))
     assert not found.converged and found.stranded > 0.1 and caught[0].filename == __file__
@@ -145,7 +146,8 @@ def test_a_runaway_state_that_is_left_is_reported(monkeypatch):
 def test_a_distant_mode_that_rare_bursts_hold_up_is_narrowed_away(monkeypatch):
     rng = np.random.default_rng(1)
     data = 0.8 * rng.normal(size=(5000, 1)) + rng.normal(size=(5000, 60)) > 2.4
-    monkeypatch.setattr("mfjax.learning.moment_matching.ROUNDS", [(0.05, 300)])
+    brief = moment_matching.USUAL._replace(rounds=[(0.05, 300)])
+    monkeypatch.setattr(moment_matching, "USUAL", brief)
     drawn = mf.sample(jax.random.key(0), mf.fit(data, penalty=0.005).model, 2000)
     assert abs((drawn > 0).mean() - data.mean()) < 0.007
 

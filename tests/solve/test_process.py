@@ -1,4 +1,3 @@
-import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -57,14 +56,13 @@ def test_worker_threads_have_the_contexts_of_their_caller():
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="LAPACK serves the CPU")
 @pytest.mark.parametrize("size", [48, 200, 600])
-def test_lapack_gets_no_block_that_it_would_start_threads_for(size):
+def test_a_definite_inverse_needs_no_lapack_and_so_none_of_its_threads(size):
     root = np.random.default_rng(0).normal(size=(size, 2 * size))
     matrix, invert = root @ root.T / size, jax.jit(matrices.positive_inverse)
     inverse, log_det = invert(matrix)
     assert_allclose(inverse, np.linalg.inv(matrix), atol=2e-5)
     assert_allclose(log_det, np.linalg.slogdet(matrix)[1], rtol=1e-5)
-    calls = [line for line in invert.lower(matrix).as_text().splitlines() if "@lapack" in line]
-    assert max(map(int, re.findall(r"tensor<(\d+)x\d+xf32>", "".join(calls)))) < 32
+    assert "lapack" not in invert.lower(matrix).as_text()
 
 
 def test_calls_that_work_outside_jit_leave_strict_promotion_alone():
