@@ -11,9 +11,10 @@ from mfjax.learning.data import Table, as_weights
 from mfjax.learning.fitting import MAX_EXACT, fit
 from mfjax.learning.imputation import likeliest, posterior
 from mfjax.learning.likelihood import log_likelihood, pseudo_log_likelihood
+from mfjax.learning.recipes import default_rate
 from mfjax.learning.repeats import MAX_COPIES, Counted
 from mfjax.learning.strays import third_value
-from mfjax.learning.training import TrainState, default_rate, train
+from mfjax.learning.training import TrainState, train
 from mfjax.methods.base import Method
 from mfjax.methods.compatibility import method_named
 from mfjax.methods.default.choice import exact_if_affordable
@@ -239,13 +240,8 @@ class RestrictedBoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMix
         random_state: RandomState = 0,
         verbose: int = 0,
     ) -> None:
-        self.verbose = verbose
-        self.n_components, self.method, self.n_iter, self.batch_size = (
-            n_components,
-            method,
-            n_iter,
-            batch_size,
-        )
+        self.n_components, self.method, self.verbose = n_components, method, verbose
+        self.n_iter, self.batch_size = n_iter, batch_size
         self.learning_rate, self.binarize, self.random_state = learning_rate, binarize, random_state
 
     def fit(self, X: ArrayLike, y: object = None, sample_weight: ArrayLike | None = None) -> Self:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mfjax.arrays import Scalar, Vector, einsum, matmul
-from mfjax.interactions import layers
+from mfjax.interactions import two_layers
 from mfjax.interactions.base import ExactEngine
 from mfjax.interactions.layered import Layered, Matrices, across
 from mfjax.interactions.marginals import Joints
@@ -75,7 +75,7 @@ class Bipartite(Layered, Pairs):
         return 2 * einsum("a,ab,b->", narrow, einsum("ia,i,ib->ab", w, wide, w) ** 2, narrow)
 
     def exact_engine(self, maximise: bool) -> ExactEngine:
-        return layers.engine(*sorted(self.entries.shape))
+        return two_layers.engine(*sorted(self.entries.shape))
 
 
 def _multiply(w: Float[Array, "visible hidden"], vector: Vector) -> Vector:

@@ -12,6 +12,7 @@ from mfjax.arrays import Scalar, Vector, added, einsum, matmul
 from mfjax.interactions import sweeps
 from mfjax.interactions.base import Interaction, Reduction, Scopes
 from mfjax.interactions.dense import Dense
+from mfjax.interactions.pairs import pair_tables
 from mfjax.interactions.system import System
 from mfjax.solve.noise import uniform
 from mfjax.variables.base import States
@@ -152,8 +153,7 @@ class Deep(Layered):
     matrices: Matrices
 
     def log_tables(self) -> list[Float[Array, "f 2 2"]]:
-        w = jnp.concatenate([w.ravel() for w in self.matrices])
-        return [w[:, None, None] * np.array([[1, -1], [-1, 1]], w.dtype)]
+        return [pair_tables(jnp.concatenate([w.ravel() for w in self.matrices]))]
 
     def operator(self) -> Dense:
         return Dense(self.dense())

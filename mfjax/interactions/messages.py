@@ -12,7 +12,7 @@ from mfjax.arrays import Scalar, Vector, log_sum_exp, max_rows
 from mfjax.errors import UnsupportedError
 from mfjax.interactions.marginals import Joints
 from mfjax.solve.fixed_point import distance
-from mfjax.solve.propagation import Shortcut
+from mfjax.solve.propagation.network import Shortcut
 from mfjax.variables.base import Marginals
 
 if TYPE_CHECKING:

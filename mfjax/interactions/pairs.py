@@ -100,8 +100,7 @@ class Pairs(Interaction):
         return self.quadratic(self.entries**2, 1 - mean**2) / 2
 
     def log_tables(self) -> list[Float[Array, "f 2 2"]]:
-        w = self.by_scope(self.couplings)
-        return [w[:, None, None] * np.array([[1, -1], [-1, 1]], w.dtype)]
+        return [pair_tables(self.by_scope(self.couplings))]
 
     def message_rule(self, system: System, edge_probs: EdgeProbs) -> MessageRule:
         return PairRule(self, system, edge_probs)
@@ -116,6 +115,10 @@ class Pairs(Interaction):
 
     def influence(self) -> Linear:
         return partial(self.multiply, jnp.tanh(jnp.abs(self.entries)))
+
+
+def pair_tables(w: Float[Array, " f"]) -> Float[Array, "f 2 2"]:
+    return w[:, None, None] * np.array([[1, -1], [-1, 1]], w.dtype)
 
 
 @jax.custom_jvp

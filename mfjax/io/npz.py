@@ -179,9 +179,7 @@ def _mapped(path: Path, member: zipfile.ZipInfo) -> np.ndarray | None:
 def _check_finite(kind: type[Model], arrays: dict[str, np.ndarray]) -> None:
     for name, array in arrays.items():
         if array.dtype.kind == "f":
-            may_forbid = kind is FactorGraph or (
-                kind in (Potts, SparsePotts, DenseCRF) and name == "h"
-            )
+            may_forbid = kind is FactorGraph or name in kind.MAY_FORBID
             place = first_where(partial(_is_wrong, may_forbid), array, 0)
             if place is not None:
                 raise ValueError(

@@ -28,6 +28,7 @@ class Pairwise(Model):
     """
 
     RANKS = {"h": 1, "w": 2, "offset": 0}
+    MAY_FORBID = ("h",)
 
     h: Vector
     w: Matrix
@@ -68,9 +69,6 @@ class Pairwise(Model):
             Dense(self.w) if self.has_spins else DenseTables.of(self.w, len(self.h) // self.size)
         )
         return System(self.variables, self.h, couplings)
-
-    def is_meaningful(self, name: str, values: Array) -> Bool[Array, "..."]:
-        return values < jnp.inf
 
     @property
     def own(self) -> Bool[Array, "s s"]:

@@ -17,19 +17,14 @@ from mfjax.arrays import finite_part, in_current_precision, is_traced, select, s
 from mfjax.dispatch import map_batch
 from mfjax.failures import warn
 from mfjax.learning.data import as_weights
-from mfjax.learning.layerwise import DeepChains, LayeredChains, Relaxation
 from mfjax.learning.likelihood import as_data, has_gaps
-from mfjax.learning.objectives import Estimate, LinearResponse, Objective, PersistentChains
+from mfjax.learning.objectives import Estimate, Objective
+from mfjax.learning.recipes import chosen_objective, default_optimizer, default_rate
 from mfjax.learning.repeats import row_counts
 from mfjax.methods.base import Method
 from mfjax.methods.compatibility import check_compatible, check_types
-from mfjax.methods.gibbs.method import Gibbs
-from mfjax.methods.mean_field import MeanField
-from mfjax.methods.plefka.method import Plefka
 from mfjax.models.base import Model
-from mfjax.models.dbm import DBM
 from mfjax.models.problem import Problem
-from mfjax.models.rbm import RBM
 from mfjax.progress import progress_bar
 from mfjax.pytree import Module
 from mfjax.solve.batch import batch_shape
@@ -38,8 +33,6 @@ from mfjax.solve.devices import shard_rows, to_auto_sharding
 ROUND = 50  # steps between looks at the held-out rows and the progress bar
 DEFAULT_BATCH = 100  # for the objectives that are noisy anyway
 MAX_EXAMPLES = 4096
-MAX_RESPONSE = 2**13  # states, past which their covariance is too costly to be the default
-_ADAM, _PLAIN = optax.adam(1.0), optax.sgd(1.0)
 
 
 class TrainState(NamedTuple):
@@ -150,17 +143,15 @@ def train(
         )
     held_out = None if validation is None else jnp.asarray(as_data(model, validation))
     gaps = bool(has_gaps(model, data) or (held_out is not None and has_gaps(model, held_out)))
-    goal = _objective(objective, model, method, gaps)
+    goal = chosen_objective(objective, model, method, gaps)
     if batch_size is None and goal.IS_NOISY:
         batch_size = DEFAULT_BATCH
-    # Adam gives rare units as large steps as common ones, which costs an RBM several nats.
-    default = _PLAIN if isinstance(model, RBM | DBM) else _ADAM
     weights = as_weights(weights, data.shape[-2])
     total = int(row_counts(weights).sum())
     plan = _Plan(
         goal,
         model.plans(),
-        optimizer or default,
+        optimizer or default_optimizer(model),
         batch_size if batch_size and batch_size < total else None,
         min(batch_size or total, total, MAX_EXAMPLES),
     )
@@ -207,35 +198,6 @@ def train(
         return Training(state.model, history, state)
     looks = {"validation_loss": np.array(watch.losses), "validation_step": np.array(watch.steps)}
     return Training(watch.best, history | looks, state)
-
-
-def _objective(kind: str | None, model: Model, method: Method, gaps: bool) -> Objective:
-    responds = isinstance(method, MeanField) and model.outline.couplings.arity <= 2 and not gaps
-    responds &= model.visible_size == model.size
-    if kind not in (None, "likelihood", "moments"):
-        raise ValueError(f"There is no objective {kind!r}. Use 'likelihood' or 'moments'.")
-    if kind == "moments" and not responds:
-        raise ValueError(
-            "Linear response gives the moments of pairs under a mean field method, so it needs "
-            "one, a pairwise model and data with nothing hidden. Use objective='likelihood'."
-        )
-    if isinstance(model, DBM) and isinstance(method, Gibbs | Plefka):
-        return DeepChains(method, gaps)
-    if isinstance(method, Gibbs):
-        return (LayeredChains if isinstance(model, RBM) else PersistentChains)(method, gaps)
-    if isinstance(model, RBM) and isinstance(method, Plefka):
-        return Relaxation(method, gaps)
-    is_small = len(model.variables.owner) <= MAX_RESPONSE and model.outline.couplings.is_listed
-    by_moments = kind == "moments" or kind is None and responds and is_small
-    return (LinearResponse if by_moments else Objective)(method, gaps)
-
-
-def default_rate(model: Model, batch_size: int | None, steps: int = 1) -> float:
-    if isinstance(model, RBM | DBM):
-        # Mean field's bias adds up over a deep machine's steps, so a long run takes shorter ones.
-        pace = min(3, math.sqrt(7000 / steps)) if model.IS_DEEP else 1
-        return 2.5 * pace * math.sqrt(min(1, (batch_size or 50) / 50) / model.size)
-    return min(0.05, 0.5 / math.sqrt(model.size))
 
 
 class _EarlyStopping:

@@ -19,7 +19,9 @@ from mfjax.models.base import Model, Outline
 from mfjax.models.checks import as_real
 from mfjax.models.problem import Problem
 from mfjax.solve.implicit import Root, Stopping
-from mfjax.solve.propagation import blend, propagate, window
+from mfjax.solve.propagation.anderson import window
+from mfjax.solve.propagation.network import blend
+from mfjax.solve.propagation.schedule import propagate
 from mfjax.solve.solvers import Solver
 from mfjax.variables.base import Marginals
 

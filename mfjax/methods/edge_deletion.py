@@ -35,7 +35,8 @@ from mfjax.models.base import Model, Outline
 from mfjax.models.problem import Problem
 from mfjax.solve.fixed_point import StepInfo, search
 from mfjax.solve.implicit import Root, Stopping
-from mfjax.solve.propagation import DAMPED, anderson_jump
+from mfjax.solve.propagation.anderson import anderson_jump
+from mfjax.solve.propagation.network import DAMPED
 from mfjax.solve.solvers import Solver, Unrolled
 from mfjax.variables.categorical import visible_change
 

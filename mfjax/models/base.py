@@ -35,6 +35,7 @@ class Model:
 
     # The number of axes that each parameter has in one member of a batch. `offset` comes last.
     RANKS: ClassVar[dict[str, int]]
+    MAY_FORBID: ClassVar[tuple[str, ...]] = ()  # the parameters in which -inf forbids a state
     IS_DEEP: ClassVar[bool] = False  # if so, hidden variables interact, and have no closed sum
 
     offset: Float[Array, " *batch"]
@@ -156,7 +157,7 @@ class Model:
 
     def is_meaningful(self, name: str, values: Array) -> Bool[Array, "..."]:
         """Mark the values that the parameter `name` may take."""
-        return abs(values) < np.inf
+        return (values if name in self.MAY_FORBID else abs(values)) < np.inf
 
     def meaningful(self) -> Self:
         """Return this pytree with marks in place of the parameters."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Float, PyTree
 from numpy.typing import ArrayLike
 
 from mfjax.arrays import Scalar, is_traced, standard_promotion
@@ -54,6 +54,7 @@ class DenseCRF(Model):
     """
 
     RANKS = {"h": 2, "features": 2, "w": 1, "compatibility": 2, "offset": 0}
+    MAY_FORBID = ("h",)
 
     h: Float[Array, "*batch n k"]
     features: list[Float[Array, "*batch n d"]]
@@ -154,9 +155,6 @@ class DenseCRF(Model):
             kernels = kernels or [Kernel.of(self.normalize, *pair) for pair in pairs]
             couplings = Filtered(self.variables, table, kernels, self.w)
         return System(self.variables, self.h.ravel(), couplings, self.offset)
-
-    def is_meaningful(self, name: str, values: Array) -> Bool[Array, "..."]:
-        return (values if name == "h" else abs(values)) < np.inf
 
     def tempered(self, beta: Scalar) -> Self:
         return self.unchecked(h=beta * self.h, w=beta * self.w, offset=beta * self.offset)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 from numpy.typing import ArrayLike
 
 from mfjax.arrays import is_traced
@@ -63,6 +63,7 @@ class FactorGraph(Model):
     """
 
     RANKS = {"_tables": 1, "offset": 0}
+    MAY_FORBID = ("_tables", "offset")
 
     cardinalities: Int[np.ndarray, " n"] = derived(lambda self: self.state_counts)
     factors: list[tuple[np.ndarray, Array]] = derived(
@@ -155,9 +156,6 @@ class FactorGraph(Model):
         ]
         couplings = Factors([system.couplings, *shared], listing)
         return system.replace(couplings=couplings, constant=system.constant + self.offset)
-
-    def is_meaningful(self, name: str, values: Array) -> Bool[Array, "..."]:
-        return values < np.inf
 
     def to_factor_graph(self) -> Self:
         return self

@@ -35,6 +35,7 @@ class Potts(Model):
     """
 
     RANKS = {"h": 2, "w": 4, "offset": 0}
+    MAY_FORBID = ("h",)
 
     h: Float[Array, "*batch n q"]
     w: Float[Array, "*batch n n q q"]
@@ -75,9 +76,6 @@ class Potts(Model):
         matrix = as_matrix(jnp.where(own_pairs(self.size), 0, _symmetrised(self.w)))
         couplings = DenseTables.of(matrix, self.h.shape[-1])
         return System(self.variables, self.h.ravel(), couplings, self.offset)
-
-    def is_meaningful(self, name: str, values: Array) -> Bool[Array, "..."]:
-        return (values if name == "h" else abs(values)) < np.inf
 
     def with_learned(self, proposal: Self) -> Self:
         w = jnp.where(own_pairs(self.size), self.w, _symmetrised(proposal.w))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 from numpy.typing import ArrayLike
 
 from mfjax.arrays import Scalar, transposed
@@ -32,6 +32,7 @@ class SparsePotts(Model):
     """
 
     RANKS = {"h": 2, "w": 1, "compatibility": 2, "offset": 0}
+    MAY_FORBID = ("h",)
 
     h: Float[Array, "*batch n k"]
     edges: Int[np.ndarray, "e 2"] = derived(lambda self: self.structure.edges)
@@ -64,9 +65,6 @@ class SparsePotts(Model):
     def lower(self) -> System:
         couplings = WeightedTable(self.variables, self.structure, self.w, self.compatibility)
         return System(self.variables, transposed(self.h).ravel(), couplings, self.offset)
-
-    def is_meaningful(self, name: str, values: Array) -> Bool[Array, "..."]:
-        return (values if name == "h" else abs(values)) < np.inf
 
     def tempered(self, beta: Scalar) -> Self:
         return super().tempered(beta).unchecked(compatibility=self.compatibility)

@@ -7,16 +7,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Int, PyTree
 
-from mfjax.arrays import Vector, inner, select
+from mfjax.arrays import Scalar, Vector, inner, select
 from mfjax.solve.fixed_point import StepInfo, distance, search
 from mfjax.solve.implicit import Root, Stopping
 
 MEMORY = 5  # accepted values of ln Z that a step is compared with
 SLOWEST, FASTEST, SHRINK = 1e-4, 20.0, 0.3
-
-Scalar = Float[Array, ""]
 
 
 class Point(NamedTuple):

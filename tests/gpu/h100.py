@@ -56,7 +56,7 @@ class Program(NamedTuple):
     text: str
 
 
-def compiled(function, *arguments):
+def compiled(function, *arguments, **options):
     """Each argument is a pytree of arrays or of their shapes."""
     (device,) = topologies.get_topology_desc(
         platform="cuda", target_config=TARGET, topology="1x1x1"
@@ -73,7 +73,7 @@ def compiled(function, *arguments):
         mock.patch.dict("os.environ", MOSAIC_GPU_DUMP_TO=folder, MOSAIC_GPU_DUMP_PTX="1"),
         jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)),
     ):
-        program = jax.jit(function).lower(*shapes).compile({"xla_dump_to": folder})
+        program = jax.jit(function).lower(*shapes).compile({"xla_dump_to": folder, **options})
         (thunks,) = Path(folder).glob("*thunk_sequence*after*")
         reports = "".join(path.read_text() for path in Path(folder).glob("*.ptxas"))
         return Program(
