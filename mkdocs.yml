@@ -5,6 +5,8 @@ validation:
   anchors: warn
 nav:
   - index.md
+  - tutorial.md
+  - theory.md
   - models.md
   - images.md
   - networks.md
@@ -36,4 +38,6 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             show_source: false
-            docstring_options: {warnings: false}
+            members_order: source
+            # A method's arguments are its annotated attributes, which tests/test_docs.py checks.
+            docstring_options: {warn_unknown_params: false, returns_multiple_items: false, returns_named_value: false}

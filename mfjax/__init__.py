@@ -1,7 +1,7 @@
 """Mean field inference and Boltzmann machine learning in JAX."""
 
 # Each name loads on first use, so that the command can answer --help without importing JAX.
-lazy from mfjax.dca.family import contacts, fit_family
+lazy from mfjax.dca.family import Family, contacts, fit_family
 lazy from mfjax.dca.mutations import mutation_effects
 lazy from mfjax.errors import ConvergenceWarning, TooLargeError
 lazy from mfjax.inference import fixed_point_map, free_energy, infer, plefka_terms
@@ -9,14 +9,16 @@ lazy from mfjax.interactions.base import Interaction
 lazy from mfjax.interactions.sums import Sum
 lazy from mfjax.interactions.system import System
 lazy from mfjax.io import load, save
-lazy from mfjax.io.alignment import load_alignment
+lazy from mfjax.io.alignment import Alignment, load_alignment
 lazy from mfjax.io.evidence import load_evidence
 lazy from mfjax.io.table import load_table
+lazy from mfjax.learning.data import Table
 lazy from mfjax.learning.fitting import fit
 lazy from mfjax.learning.imputation import impute
-lazy from mfjax.learning.inversion import invert
+lazy from mfjax.learning.inversion import Inversion, invert
 lazy from mfjax.learning.likelihood import log_likelihood, pseudo_log_likelihood
-lazy from mfjax.learning.training import train
+lazy from mfjax.learning.report import Fit, StandardErrors
+lazy from mfjax.learning.training import Training, TrainState, train
 lazy from mfjax.maximising import Mode, mode
 lazy from mfjax.methods.adaptive_tap import AdaptiveTAP
 lazy from mfjax.methods.base import Method, Result
@@ -51,8 +53,11 @@ lazy from mfjax.variables.spins import Spins
 
 lazy from . import geometry
 
+__version__ = "0.2.0.dev0"
+
 __all__ = [
     "AdaptiveTAP",
+    "Alignment",
     "Bethe",
     "Categorical",
     "Clamped",
@@ -62,9 +67,12 @@ __all__ = [
     "EdgeDeletion",
     "Exact",
     "FactorGraph",
+    "Family",
+    "Fit",
     "Gibbs",
     "HigherOrderIsing",
     "Interaction",
+    "Inversion",
     "Ising",
     "LowRankIsing",
     "Matchings",
@@ -83,10 +91,14 @@ __all__ = [
     "SparseIsing",
     "SparsePotts",
     "Spins",
+    "StandardErrors",
     "Sum",
     "System",
     "TAP",
+    "Table",
     "TooLargeError",
+    "TrainState",
+    "Training",
     "TreeReweighted",
     "Unrolled",
     "contacts",

@@ -44,60 +44,209 @@ class Mixed(NamedTuple):
 
 
 def to_expectation(model: Ising, method: Method = EXACT) -> Expectation:
-    """Return the gradient of ψ = ln Z. For moments by linear response, see `covariance`."""
+    """Return the gradient of ψ = ln Z in (h, w). For moments by linear response, see `covariance`.
+
+    Args:
+        model: An `Ising`, or a batch of them.
+        method: `Exact()`, or a `MeanField` such as `Plefka(3)`.
+
+    Returns:
+        `mean` (..., N) and `moments` (..., N, N).
+
+    Examples:
+        >>> import mfjax as mf
+        >>> from mfjax import geometry
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> round(float(geometry.to_expectation(model).moments[0, 1]), 3)
+        0.462
+    """
     mean, pairs = _unpack(_over(_expectation, method, model))
     return Expectation(mean, pairs + jnp.eye(model.size, dtype=pairs.dtype))
 
 
 def to_mixed(model: Ising, method: Method = EXACT) -> Mixed:
+    """Return the means, with the couplings as they are.
+
+    Args:
+        model: An `Ising`, or a batch of them.
+        method: `Exact()`, or a `MeanField` such as `Plefka(3)`.
+
+    Returns:
+        `mean` (..., N) and `w` (..., N, N).
+
+    Examples:
+        >>> import mfjax as mf
+        >>> from mfjax import geometry
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> round(float(geometry.to_mixed(model).mean[1]), 3)
+        0.091
+    """
     return Mixed(_unpack(_over(_expectation, method, model))[0], model.w)
 
 
 def from_mixed(mean: ArrayLike, w: ArrayLike, method: Method = EXACT) -> Ising:
-    """Return the machine where the leaves A(mean) and F(w) cross: h = ∂φ/∂m."""
+    """Find the machine where the leaves A(mean) and F(w) cross: h = ∂φ/∂m.
+
+    Args:
+        mean: ⟨s_i⟩, (..., N).
+        w: The couplings, (..., N, N).
+        method: `Exact()`, or a `MeanField` such as `Plefka(3)`.
+
+    Returns:
+        An `Ising`.
+
+    Examples:
+        >>> from mfjax import geometry
+        >>> w = [[0, 0.5], [0.5, 0]]
+        >>> round(float(geometry.from_mixed([0.5, 0.5], w).h[0]), 3)
+        0.38
+    """
     point = _with_mean(mean, w)
     return Ising(_over(_fields, method, point), point.w)
 
 
 def from_expectation(mean: ArrayLike, moments: ArrayLike, method: Method = EXACT) -> Ising:
-    """Return the machine with these moments."""
+    """Find the machine that has these moments.
+
+    Args:
+        mean: ⟨s_i⟩, (..., N).
+        moments: ⟨s_i s_j⟩, (..., N, N).
+        method: `Exact()`, or a `MeanField` such as `Plefka(3)`.
+
+    Returns:
+        An `Ising`.
+
+    Examples:
+        >>> from mfjax import geometry
+        >>> round(float(geometry.from_expectation([0.2, 0.0], [[1, 0.4], [0.4, 1]]).w[0, 1]), 3)
+        0.448
+    """
     _require_correlations(method)
     return Ising(*_unpack(_over(_canonical, method, _with_mean(mean, moments))))
 
 
 def leaf_f(w: ArrayLike, means: ArrayLike, method: Method = EXACT) -> Ising:
-    """Return the machines on F(w), which share the couplings `w`, at a batch of `means`."""
+    """Find machines on the leaf F(w), which share their couplings.
+
+    Args:
+        w: The couplings, (..., N, N).
+        means: A batch of ⟨s_i⟩, (..., N).
+        method: `Exact()`, or a `MeanField` such as `Plefka(3)`.
+
+    Returns:
+        A batch of `Ising`.
+
+    Examples:
+        >>> from mfjax import geometry
+        >>> w = [[0, 0.5], [0.5, 0]]
+        >>> geometry.leaf_f(w, [[0.5, 0.5], [0.0, 0.2]])
+        Ising(2 spins, batch (2,), float32)
+    """
     return from_mixed(means, w, method)
 
 
 def leaf_a(mean: ArrayLike, couplings: ArrayLike, method: Method = EXACT) -> Ising:
-    """Return the machines on A(mean), which share the `mean`, at a batch of `couplings`."""
+    """Find machines on the leaf A(mean), which share their means.
+
+    Args:
+        mean: ⟨s_i⟩, (..., N).
+        couplings: A batch of w, (..., N, N).
+        method: `Exact()`, or a `MeanField` such as `Plefka(3)`.
+
+    Returns:
+        A batch of `Ising`.
+
+    Examples:
+        >>> from mfjax import geometry
+        >>> w = [[0, 0.5], [0.5, 0]]
+        >>> round(float(geometry.leaf_a([0.5, 0.5], w).h[0]), 3)
+        0.38
+    """
     return from_mixed(mean, couplings, method)
 
 
 def log_partition(model: Ising, method: Method = EXACT) -> Float[Array, " *batch"]:
-    """Return ψ(h, w), the potential of F(w) in h. The offset and the diagonal are left out."""
+    """Return ψ(h, w) = ln Z, the potential of F(w) in h, without the offset and the diagonal.
+
+    Args:
+        model: An `Ising`, or a batch of them.
+        method: `Exact()`, or a `MeanField` such as `Plefka(3)`.
+
+    Returns:
+        ψ, (...).
+
+    Examples:
+        >>> import mfjax as mf
+        >>> from mfjax import geometry
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> round(float(geometry.log_partition(model)), 3)
+        1.526
+    """
     return _over(_psi, method, model)
 
 
 def gibbs_potential(
     mean: ArrayLike, w: ArrayLike, method: Method = EXACT
 ) -> Float[Array, " *batch"]:
-    """Return φ(m, w), the dual of ψ on F(w)."""
+    """Return φ(m, w) = max_h (h·m - ψ), the dual of ψ on F(w).
+
+    Args:
+        mean: ⟨s_i⟩, (..., N).
+        w: The couplings, (..., N, N).
+        method: `Exact()`, or a `MeanField` such as `Plefka(3)`.
+
+    Returns:
+        φ, (...).
+
+    Examples:
+        >>> from mfjax import geometry
+        >>> w = [[0, 0.5], [0.5, 0]]
+        >>> round(float(geometry.gibbs_potential([0.5, 0.5], w)), 3)
+        -1.326
+    """
     return _over(_phi, method, _with_mean(mean, w))
 
 
 def coupling_potential(
     mean: ArrayLike, w: ArrayLike, method: Method = EXACT
 ) -> Float[Array, " *batch"]:
-    """Return -φ(m, w), the potential of A(m) in w, whose gradient is ⟨s_i s_j⟩."""
+    """Return -φ(m, w), the potential of A(m) in w, whose gradient is ⟨s_i s_j⟩.
+
+    Args:
+        mean: ⟨s_i⟩, (..., N).
+        w: The couplings, (..., N, N).
+        method: `Exact()`, or a `MeanField` such as `Plefka(3)`.
+
+    Returns:
+        -φ, (...).
+
+    Examples:
+        >>> from mfjax import geometry
+        >>> w = [[0, 0.5], [0.5, 0]]
+        >>> round(float(geometry.coupling_potential([0.5, 0.5], w)), 3)
+        1.326
+    """
     return -gibbs_potential(mean, w, method)
 
 
 def negative_entropy(
     mean: ArrayLike, moments: ArrayLike, method: Method = EXACT
 ) -> Float[Array, " *batch"]:
-    """Return the dual of `coupling_potential` on A(m), which is also that of ψ in (h, w)."""
+    """Return Σ p ln p: the dual of `coupling_potential` on A(m), and of ψ in (h, w).
+
+    Args:
+        mean: ⟨s_i⟩, (..., N).
+        moments: ⟨s_i s_j⟩, (..., N, N).
+        method: `Exact()`, or a `MeanField` such as `Plefka(3)`.
+
+    Returns:
+        Minus the entropy, (...).
+
+    Examples:
+        >>> from mfjax import geometry
+        >>> round(float(geometry.negative_entropy([0.2, 0.0], [[1, 0.4], [0.4, 1]])), 3)
+        -1.28
+    """
     _require_correlations(method)
     return _over(_negative_entropy, method, _with_mean(mean, moments))
 
@@ -105,9 +254,24 @@ def negative_entropy(
 def fisher_metric(
     model: Ising, method: Method = EXACT, coordinates: Literal["canonical", "mixed"] = "canonical"
 ) -> Float[Array, "*batch n+pairs n+pairs"]:
-    """Return the metric at `model`, on N coordinates for the spins and then the pairs i < j.
+    """Return the Fisher information, which in canonical coordinates is the Hessian of ψ.
 
     In mixed coordinates it is block diagonal: the leaves cross at right angles.
+
+    Args:
+        model: An `Ising`, or a batch of them.
+        method: `Exact()`, or a `MeanField` such as `Plefka(3)`.
+        coordinates: "canonical" or "mixed".
+
+    Returns:
+        (..., D, D), on N coordinates for the spins and then one for each pair i < j.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> from mfjax import geometry
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> geometry.fisher_metric(model).shape
+        (3, 3)
     """
     metrics = {"canonical": _canonical_metric, "mixed": _mixed_metric}
     if coordinates not in metrics:
@@ -116,7 +280,23 @@ def fisher_metric(
 
 
 def divergence(p: Ising, q: Ising, method: Method = EXACT) -> Float[Array, " *batch"]:
-    """Return the Kullback-Leibler divergence D(p‖q), as the Bregman divergence of ψ."""
+    """Return the Kullback-Leibler divergence D(p‖q), as the Bregman divergence of ψ.
+
+    Args:
+        p: An `Ising`, or a batch of them.
+        q: Another, on the same spins.
+        method: `Exact()`, or a `MeanField` such as `Plefka(3)`.
+
+    Returns:
+        D, (...).
+
+    Examples:
+        >>> import mfjax as mf
+        >>> from mfjax import geometry
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> round(float(geometry.divergence(model, model.replace(h=[0, 0]))), 3)
+        0.02
+    """
     return _over(_divergence, method, p, q)
 
 

@@ -37,7 +37,7 @@ def infer(
     solver: Solver | None = None,
     budget: float | None = None,
 ) -> Result:
-    """Estimate the means, marginals and ln Z of each model in a batch.
+    """Estimate the means, the marginals and the log partition function of each model in a batch.
 
     Args:
         model: The distribution, or a batch of them.
@@ -45,7 +45,7 @@ def infer(
             Otherwise each member goes on to costlier methods until an answer passes a test.
         evidence: Observed values (..., N) in the model's coding, and NaN for the rest. Or states by
             name: a dictionary, or a data frame with a row for each member.
-        init: Where to start: an earlier result, or means.
+        init: Where to start: an earlier result, or means (..., N).
         tol: How closely the equation must hold: 1e-5 in float32 and 1e-10 in float64 by default.
         max_steps: When to give up: by default after 5,000 steps, or 10,000 of belief propagation.
         restarts: How many more starts to try, for a method with several optima. See `Restarted`.
@@ -55,8 +55,19 @@ def infer(
         budget: The most that the default may spend on a member, in CPU seconds by a fixed model of
             the costs: about 10 by default.
 
-    The result is differentiable in the model's parameters, to any order, without going back through
-    the steps. If some members fail, `converged` marks them, and a plain call warns.
+    Returns:
+        A `Result`, which is differentiable in the model's parameters to any order. If some members
+        fail, `converged` marks them, and a plain call warns.
+
+    Raises:
+        TooLargeError: If the job would not fit in memory or finish.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> result = mf.infer(model)
+        >>> result.method, round(float(result.mean[1]), 3)
+        (Exact(), 0.091)
     """
     method, chosen, request = prepare(model, method, evidence, init, tol, max_steps, solver, budget)
     if restarts != 0 and isinstance(method, Default):
@@ -107,9 +118,23 @@ class _Inference(Query):
 
 
 def free_energy(model: Model, method: Method, mean: ArrayLike) -> Float[Array, " *batch"]:
-    """Evaluate the Gibbs free energy G that `method` assigns to `mean`.
+    """Evaluate the Gibbs free energy G(m) = -(entropy + h·m + what the couplings add).
 
-    At its minimum it is the estimate of -ln Z, and its inverse Hessian is the covariance.
+    Its minimum is the estimate of -ln Z, and its inverse Hessian there is the covariance.
+
+    Args:
+        model: The distribution, or a batch of them.
+        method: A `MeanField`, such as `TAP()`.
+        mean: (..., N) in the model's coding; past two states, marginals (..., N, K).
+
+    Returns:
+        G, (...).
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> round(float(mf.free_energy(model, mf.TAP(), [0.0, 0.0])), 3)
+        -1.511
     """
     return _at_mean(_free_energy, method, model, mean)
 
@@ -117,16 +142,46 @@ def free_energy(model: Model, method: Method, mean: ArrayLike) -> Float[Array, "
 def fixed_point_map(
     model: Model, method: Method
 ) -> Callable[[ArrayLike], Float[Array, "*batch n"]]:
-    """Return the mean field equation, as a pure function from means to the next means."""
+    """Return the mean field equation as a pure function: on spins, m ↦ tanh(h + ∂T/∂m).
+
+    Args:
+        model: The distribution, or a batch of them.
+        method: A `MeanField`, whose `interaction` is T.
+
+    Returns:
+        A function from means (..., N), or marginals (..., N, K), to the next ones.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> step = mf.fixed_point_map(model, mf.Naive())
+        >>> round(float(step([0.0, 0.0])[0]), 3)
+        0.197
+    """
     _require_free_energy(model, method)
     check_compatible(model.outline, method)
     return jax.tree_util.Partial(_apply_map, method, model)
 
 
 def plefka_terms(model: Model, order: int, mean: ArrayLike) -> Float[Array, "*batch order"]:
-    """Return the terms T_1 to T_order that the couplings add to ln Z at `mean`.
+    """Return the terms that the couplings add to ln Z at fixed means, order by order.
 
-    An order can be trusted while their sizes fall.
+    On pairwise spins T_1 = Σ_{i<j} w_ij m_i m_j and T_2 = ½ Σ_{i<j} w_ij² v_i v_j, where v = 1 -
+    m². An order can be trusted while the sizes of the terms fall.
+
+    Args:
+        model: The distribution, or a batch of them.
+        order: The last term.
+        mean: (..., N) in the model's coding; past two states, marginals (..., N, K).
+
+    Returns:
+        T_1 to T_order, (..., order).
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> [round(term, 3) for term in mf.plefka_terms(model, 3, [0.5, 0.5]).tolist()]
+        [0.125, 0.07, 0.012]
     """
     return _at_mean(_terms, Plefka(order), model, mean)
 

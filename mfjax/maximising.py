@@ -29,11 +29,17 @@ class Mode:
     """What `mode` found, for each member of the batch.
 
     Attributes:
-        state: The best state, in the model's coding. NaN if no possible one was found.
-        log_weight: ln (Z p) of that state, with the offset; -inf if there is none.
-        bound: No state has a higher log-weight. It equals `log_weight` if the state is proven best.
+        state: The best state, in the model's coding, (..., N). NaN if no possible one was found.
+        log_weight: ln (Z p) of that state, with the offset, (...); -inf if there is none.
+        bound: No state has a higher log-weight, (...). It equals `log_weight` if the state is
+            proven best.
 
-    `best["name"]` gives a variable's state by its label, and `to_frame()` all of them.
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> best = mf.mode(model)
+        >>> round(float(best.log_weight), 3), bool(best.bound == best.log_weight)
+        (0.7, True)
     """
 
     state: Float[Array, "*batch n"]
@@ -53,17 +59,23 @@ class Mode:
 
 
 def mode(model: Model, method: Method | None = None, evidence: ArrayLike | None = None) -> Mode:
-    """Find the most probable state of each model in a batch.
+    """Find the most probable state: the MAP assignment, or ground state.
 
     Args:
         model: The distribution, or a batch of them.
         method: By default `Exact()` where that is affordable, and else a search by annealing, which
             `Gibbs(seed, chains, sweeps)` can make longer. Any other method gives the state that it
             favours, improved one variable at a time. `Bethe()` is then max-product.
-        evidence: Observed values (..., N) in the model's coding, and NaN for the rest. Or states by
-            name: a dictionary, or a data frame with a row for each member.
+        evidence: As for `infer`.
 
-    There is no derivative. If no possible state is found, a plain call warns.
+    Returns:
+        A `Mode`, which has no derivative. If no possible state is found, a plain call warns.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> mf.mode(model).state.tolist()
+        [1.0, 1.0]
     """
     check_types(model, method)
     outline, evidence = model.outline, as_evidence(model, evidence)

@@ -37,7 +37,21 @@ AS_TEXT: Any = {"parse_math": False, "fontsize": "small"}  # whatever dollar sig
 def error_by_order(
     axes: Axes, model: Model, orders: Sequence[int] = (1, 2, 3, 4, 5), label: str | None = None
 ) -> None:
-    """Draw the mean error of each order's marginals, on models that `Exact` can solve."""
+    """Draw the mean error of each Plefka order's marginals.
+
+    Args:
+        axes: Where to draw.
+        model: One that `Exact` can solve, or a batch, which is averaged over.
+        orders: Those to draw.
+        label: For the legend.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> from mfjax import plot
+        >>> axes = plot.Figure().subplots()
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> plot.error_by_order(axes, model, orders=(1, 2))
+    """
     truth = infer(model, Exact()).marginals
     found = (infer(model, Plefka(order)).marginals for order in orders)
     errors = [np.mean(marginal_error(each, truth, model.state_counts)) for each in found]
@@ -48,7 +62,20 @@ def error_by_order(
 
 
 def against(axes: Axes, results: Sequence[Result], reference: Result) -> None:
-    """Draw each result's marginals against those of `reference`, such as the exact ones."""
+    """Draw approximate marginals against reference ones.
+
+    Args:
+        axes: Where to draw.
+        results: Of `infer`, by several methods.
+        reference: Such as the exact result.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> from mfjax import plot
+        >>> axes = plot.Figure().subplots()
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> plot.against(axes, [mf.infer(model, mf.TAP())], mf.infer(model))
+    """
     axes.plot([0, 1], [0, 1], color="0.8", zorder=0)
     for result in results:
         x, y = np.ravel(reference.marginals), np.ravel(result.marginals)
@@ -58,7 +85,19 @@ def against(axes: Axes, results: Sequence[Result], reference: Result) -> None:
 
 
 def log_z_by_method(axes: Axes, results: Sequence[Result]) -> None:
-    """Draw each result's ln Z."""
+    """Draw each result's ln Z.
+
+    Args:
+        axes: Where to draw.
+        results: Of `infer` on one model, by several methods.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> from mfjax import plot
+        >>> axes = plot.Figure().subplots()
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> plot.log_z_by_method(axes, [mf.infer(model, mf.TAP()), mf.infer(model)])
+    """
     axes.plot([float(result.log_z) for result in results], list(map(_label, results)), "o")
     axes.invert_yaxis()
     axes.grid(axis="y", color="0.9")
@@ -66,7 +105,19 @@ def log_z_by_method(axes: Axes, results: Sequence[Result]) -> None:
 
 
 def marginals(axes: Axes, result: Result) -> None:
-    """Draw the probability of each state of each variable, averaged over a batch."""
+    """Draw the probability of each state of each variable.
+
+    Args:
+        axes: Where to draw.
+        result: Of `infer`. A batch is averaged over.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> from mfjax import plot
+        >>> axes = plot.Figure().subplots()
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> plot.marginals(axes, mf.infer(model))
+    """
     values = np.reshape(result.marginals, (-1, *result.marginals.shape[-2:])).mean(axis=0)
     image = axes.imshow(values.T, cmap="Blues", vmin=0, vmax=1, aspect="auto", origin="lower")
     axes.figure.colorbar(image, ax=axes, label="probability")
@@ -91,7 +142,19 @@ def marginals(axes: Axes, result: Result) -> None:
 
 
 def couplings(axes: Axes, model: Ising | Potts) -> None:
-    """Draw the matrix of couplings; for a Potts model, the norm of each pair's table."""
+    """Draw the matrix of couplings; for a Potts model, the norm of each pair's table.
+
+    Args:
+        axes: Where to draw.
+        model: One `Ising` or `Potts`.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> from mfjax import plot
+        >>> axes = plot.Figure().subplots()
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> plot.couplings(axes, model)
+    """
     if not isinstance(model, Ising | Potts) or model.batch_shape:
         raise ValueError(f"Couplings are drawn for one Ising or Potts model, not {model!r}.")
     w = np.asarray(model.w)
@@ -109,7 +172,17 @@ def couplings(axes: Axes, model: Ising | Potts) -> None:
 def network(axes: Axes, model: Ising | Potts, positions: ArrayLike | None = None) -> None:
     """Draw the coupled pairs: solid red if positive, dashed blue if negative, wider if stronger.
 
-    `positions` (N, 2) places the variables. By default, coupled ones lie close together.
+    Args:
+        axes: Where to draw.
+        model: One `Ising` or `Potts`.
+        positions: Of the variables, (N, 2). By default, coupled ones lie close together.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> from mfjax import plot
+        >>> axes = plot.Figure().subplots()
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> plot.network(axes, model.replace(names=["a", "b"]))
     """
     if not isinstance(model, Ising | Potts) or model.batch_shape:
         raise ValueError(f"A network is drawn for one Ising or Potts model, not {model!r}.")
@@ -155,7 +228,17 @@ def _spread(edges: Edges) -> np.ndarray:
 def moments(axes: Axes, data: ArrayLike, samples: ArrayLike) -> None:
     """Draw the means and covariances of a model's samples against those of the data.
 
-    Binary values are drawn in the data's coding, whatever the samples'. Hidden units are left out.
+    Args:
+        axes: Where to draw.
+        data: (rows, N). Binary values are drawn in its coding.
+        samples: (count, N), in any coding. Hidden units after the first N are left out.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> from mfjax import plot
+        >>> axes = plot.Figure().subplots()
+        >>> data = [[1, 1]] * 40 + [[-1, -1]] * 30 + [[1, -1]] * 20 + [[-1, 1]] * 10
+        >>> plot.moments(axes, data, data[::3])
     """
     x = np.asarray(data.values if isinstance(data, Table) else data, float)
     y = np.asarray(samples, float)[:, : x.shape[1]]
@@ -171,7 +254,20 @@ def moments(axes: Axes, data: ArrayLike, samples: ArrayLike) -> None:
 
 
 def learning_curve(axes: Axes, history: Mapping[str, np.ndarray]) -> None:
-    """Draw the losses in the `history` of `train`."""
+    """Draw the losses of a run of `train`.
+
+    Args:
+        axes: Where to draw.
+        history: That of its `Training`.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> from mfjax import plot
+        >>> axes = plot.Figure().subplots()
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> data = [[1, 1]] * 40 + [[-1, -1]] * 30 + [[1, -1]] * 20 + [[-1, 1]] * 10
+        >>> plot.learning_curve(axes, mf.train(model, data, mf.Exact(), steps=200).history)
+    """
     loss = history["loss"]
     axes.plot(np.arange(1, len(loss) + 1), loss.reshape(len(loss), -1), lw=1, label="training")
     if "validation_loss" in history:
@@ -182,7 +278,19 @@ def learning_curve(axes: Axes, history: Mapping[str, np.ndarray]) -> None:
 
 
 def filters(axes: Axes, model: RBM | DBM, shape: tuple[int, int]) -> None:
-    """Draw the first hidden layer's weights as pictures of `shape`, each on a scale of its own."""
+    """Draw the first hidden layer's weights as pictures, each on a scale of its own.
+
+    Args:
+        axes: Where to draw.
+        model: One `RBM` or `DBM`.
+        shape: The rows and columns of the visible units.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> from mfjax import plot
+        >>> axes = plot.Figure().subplots()
+        >>> plot.filters(axes, mf.RBM.start([[0, 1, 1, 0]], hidden=2), (2, 2))
+    """
     if math.prod(shape) != model.visible_size:
         raise ValueError(f"A shape of {shape} does not hold {model.visible_size} visible units.")
     tiles = np.asarray(model.w[0] if isinstance(model, DBM) else model.w).T.reshape(-1, *shape)
@@ -195,7 +303,21 @@ def filters(axes: Axes, model: RBM | DBM, shape: tuple[int, int]) -> None:
 
 
 def contact_map(axes: Axes, scores: ArrayLike, known: Any = None, separation: int = 4) -> None:
-    """Draw the best L pairs at least `separation` apart, over the `known` contacts (L, L)."""
+    """Draw the best L pairs of columns.
+
+    Args:
+        axes: Where to draw.
+        scores: Those of `contacts`, (L, L).
+        known: The true contacts, (L, L), to draw beneath.
+        separation: The least distance along the chain.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> from mfjax import plot
+        >>> axes = plot.Figure().subplots()
+        >>> sequences = [[0, 0, 1], [1, 1, 1], [0, 0, 0], [1, 1, 0]]
+        >>> plot.contact_map(axes, mf.contacts(sequences), separation=1)
+    """
     scores = np.asarray(scores)
     i, j = np.triu_indices(len(scores), min(separation, len(scores) - 1))
     best = np.argsort(-scores[i, j])[: len(scores)][::-1]
@@ -212,9 +334,21 @@ def contact_map(axes: Axes, scores: ArrayLike, known: Any = None, separation: in
 
 
 def leaves(axes: Axes, mean: Sequence[float], methods: Sequence[Method], w: Any = (-1, 1)) -> None:
-    """Draw where each method puts the leaf A(`mean`) of two spins, for couplings in the range `w`.
+    """Draw where each method puts the leaf A(mean) of two spins.
 
     The coordinates are the true ⟨s₁⟩ and ⟨s₁s₂⟩, so the exact leaf is a vertical line.
+
+    Args:
+        axes: Where to draw.
+        mean: Of the two spins.
+        methods: Orders, such as `TAP()`.
+        w: The least and the greatest coupling.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> from mfjax import plot
+        >>> axes = plot.Figure().subplots()
+        >>> plot.leaves(axes, [0.5, 0.5], [mf.TAP()])
     """
     matrices = np.linspace(w[0], w[1], 201)[:, None, None] * (1 - np.eye(2))
     for method in (Exact(), *methods):

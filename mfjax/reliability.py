@@ -35,9 +35,27 @@ def estimate_error(
 ) -> Float[Array, " *batch"]:
     """Estimate the mean absolute error of the marginals that `infer` gives with these arguments.
 
-    Where `Exact` fits the budget, this is the true error. Elsewhere it is the distance from chains
-    of its own, or from larger regions where those do not mix. Members that fail are NaN. There is
-    no derivative.
+    Where `Exact` fits the budget, this is the true error. Elsewhere it is the distance from
+    independent Markov chains, or from `EdgeDeletion` where those do not mix.
+
+    Args:
+        model: The distribution, or a batch of them.
+        method: The approximation to judge.
+        evidence: As for `infer`.
+        init: As for `infer`.
+        tol: As for `infer`.
+        max_steps: As for `infer`.
+        budget: The CPU seconds that the reference, and the default, may spend on each member.
+
+    Returns:
+        The mean of |p - true p| over the variables and their states, (...). It has no derivative,
+        and is NaN for members that fail.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> round(float(mf.estimate_error(model, mf.Naive())), 3)
+        0.025
     """
     own = budget if method is None else None
     method, solver, request = prepare(model, method, evidence, init, tol, max_steps, None, own)

@@ -41,11 +41,27 @@ def covariance(
     indices: ArrayLike | None = None,
     budget: float | None = None,
 ) -> Float[Array, "*batch n n"]:
-    """Return the covariance of the variables: the inverse Hessian of the free energy.
+    """Return the covariance, or susceptibility, by linear response: C = ∂m/∂h = (∂²G/∂m²)⁻¹.
 
-    With more than two states it is that of their indicators, (..., N, N, K, K). `indices` (M, 2)
-    picks M entries instead, and no N × N matrix is formed. Members that fail are NaN.
-    The other arguments are those of `infer`.
+    Args:
+        model: The distribution, or a batch of them.
+        method: As for `infer`.
+        evidence: As for `infer`.
+        init: As for `infer`.
+        tol: As for `infer`.
+        max_steps: As for `infer`.
+        indices: Pairs of variables, (M, 2). Only their entries are computed.
+        budget: As for `infer`.
+
+    Returns:
+        (..., N, N), or (..., M) with `indices`. Past two states it is that of their indicators,
+        with two more axes (K, K). Members that fail are NaN.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> round(float(mf.covariance(model, mf.TAP())[0, 1]), 3)
+        0.377
     """
     return _correlations(model, method, 2, indices, evidence, init, tol, max_steps, None, budget)
 
@@ -62,10 +78,28 @@ def cumulant(
     indices: ArrayLike | None = None,
     budget: float | None = None,
 ) -> Float[Array, "..."]:
-    """Return the connected correlations of `order` variables: derivatives of ln Z in the fields.
+    """Return connected correlations: the derivatives ∂ᵏ ln Z / ∂h_i ⋯ ∂h_j.
 
-    Order 1 is the mean, and order 2 the covariance. `indices` (M, order) picks M entries, and the
-    full tensor is never formed. Members that fail are NaN. Other arguments are those of `infer`.
+    Args:
+        model: The distribution, or a batch of them.
+        method: As for `infer`.
+        order: k, up to 6. Order 1 is the mean, and order 2 the covariance.
+        evidence: As for `infer`.
+        init: As for `infer`.
+        tol: As for `infer`.
+        max_steps: As for `infer`.
+        indices: Rows of k variables, (M, k). Only their entries are computed.
+        budget: As for `infer`.
+
+    Returns:
+        (..., N, ..., N) with k axes of N, or (..., M) with `indices`. Past two states, k axes of K
+        follow. Members that fail are NaN.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> round(float(mf.cumulant(model, mf.Exact(), 3)[0, 0, 1]), 3)
+        -0.175
     """
     if not isinstance(order, numbers.Integral) or order < 1:
         raise ValueError(f"order must be a whole number from 1 up, such as 3, not {order!r}.")

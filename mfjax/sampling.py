@@ -34,12 +34,27 @@ def sample(
     init: ArrayLike | None = None,
     sweeps: int = 500,
 ) -> Float[Array, "*batch count n"]:
-    """Draw `count` states in the model's coding, with a key from `jax.random.key(seed)`.
+    """Draw states: exactly where `Exact` is affordable, and else from chains as in `Gibbs`.
 
-    They are exact where `Exact` is affordable. Elsewhere they come from chains that are tempered
-    as in `Gibbs`, for `sweeps` sweeps. With `init` (..., count, N) chains start from those states
-    on any model; hidden units and NaN there are first drawn given the rest of their row.
-    A member that has no possible state, or is NaN, or whose tempered chains do not mix, gives NaN.
+    Args:
+        key: From `jax.random.key(seed)`.
+        model: The distribution, or a batch of them.
+        count: How many states to draw from each.
+        evidence: As for `infer`.
+        init: States (..., count, N) from which plain Gibbs chains start, on any model and with no
+            test. Hidden units and NaN are first drawn given the rest of their row.
+        sweeps: The length of the chains.
+
+    Returns:
+        States in the model's coding, (..., count, N). They are NaN for a member that is NaN, has no
+        possible state, or whose chains do not mix.
+
+    Examples:
+        >>> import jax
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> mf.sample(jax.random.key(0), model, 100).shape
+        (100, 2)
     """
     check_types(model, None)
     if not all(isinstance(number, numbers.Integral) and number > 0 for number in (count, sweeps)):

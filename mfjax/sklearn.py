@@ -65,6 +65,7 @@ class _Machine(DensityMixin, BaseEstimator):
     def score(
         self, X: ArrayLike, y: object = None, sample_weight: ArrayLike | None = None
     ) -> float:
+        """Return the weighted mean of `score_samples`."""
         scores = self.score_samples(X).astype(float)
         return float(np.average(scores, weights=as_weights(sample_weight, len(scores))))
 
@@ -148,16 +149,25 @@ class _Machine(DensityMixin, BaseEstimator):
 
 
 class BoltzmannMachine(_Machine):
-    """A fully visible Boltzmann machine, fitted by `mfjax.fit`.
+    """A fully visible Boltzmann machine, fitted by `mfjax.fit` to binary rows (samples, N).
 
     Args:
-        penalty, l1, stage, sparse: As in `mfjax.fit`.
+        penalty: As for `mfjax.fit`.
+        l1: As for `mfjax.fit`.
+        stage: As for `mfjax.fit`.
         binarize: If set, values above it count as 1 and the others as 0.
         random_state: For the folds, the chains and `sample`.
+        sparse: As for `mfjax.fit`.
 
     Attributes:
-        model_: The `Ising` model, on spins.
-        report_: What `mfjax.fit` reported.
+        model_ (Ising): The model, on spins.
+        report_ (Fit): What `mfjax.fit` reported.
+
+    Examples:
+        >>> from mfjax.sklearn import BoltzmannMachine
+        >>> data = [[1, 1]] * 40 + [[-1, -1]] * 30 + [[1, -1]] * 20 + [[-1, 1]] * 10
+        >>> round(BoltzmannMachine(penalty=0).fit(data).score(data), 3)
+        -1.28
     """
 
     def __init__(
@@ -173,6 +183,7 @@ class BoltzmannMachine(_Machine):
         self.binarize, self.random_state = binarize, random_state
 
     def fit(self, X: ArrayLike, y: object = None, sample_weight: ArrayLike | None = None) -> Self:
+        """Fit to the rows of `X`, each of which counts as `sample_weight` copies."""
         X = self._validated(X, reset=True, fewest=2)
         return self._fit(self._counted(X, sample_weight, reset=True))
 
@@ -223,8 +234,14 @@ class RestrictedBoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMix
         verbose: Whether to print the pseudo-log-likelihood after each pass, up to 100 times.
 
     Attributes:
-        model_: The `RBM`.
-        history_: That of the last call to `fit` or `partial_fit`.
+        model_ (RBM): The machine.
+        history_ (dict): That of the last call to `fit` or `partial_fit`.
+
+    Examples:
+        >>> from mfjax.sklearn import RestrictedBoltzmannMachine
+        >>> data = [[1, 1]] * 40 + [[-1, -1]] * 30 + [[1, -1]] * 20 + [[-1, 1]] * 10
+        >>> RestrictedBoltzmannMachine(n_components=4, n_iter=5).fit_transform(data).shape
+        (100, 4)
     """
 
     _state: TrainState | None
@@ -245,6 +262,7 @@ class RestrictedBoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMix
         self.learning_rate, self.binarize, self.random_state = learning_rate, binarize, random_state
 
     def fit(self, X: ArrayLike, y: object = None, sample_weight: ArrayLike | None = None) -> Self:
+        """Train on the rows of `X`, each of which counts as `sample_weight` copies."""
         data = self._begin(X, sample_weight)
         per_pass = self._pass_length(data)
         steps = max(10_000, 30 * per_pass) if self.n_iter is None else self.n_iter * per_pass

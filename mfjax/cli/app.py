@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from mfjax import __version__
 from mfjax.cli.session import session
 lazy from mfjax.cli import comparison, fitting, inference, modes
 lazy from mfjax.cli import contacts as families
@@ -36,6 +37,21 @@ Plot = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Draw the result, as .png, .pdf or .svg.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"mfjax {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command(epilog="Example: mfjax infer examples/triangle.uai")

@@ -44,13 +44,20 @@ class Family:
 
     Attributes:
         model: The `Potts` model, in the zero-sum gauge.
-        frequencies: Of each state in each column, weighted, and with the pseudocount or half a
-            sequence more.
-        weights: Of each sequence.
+        frequencies: Of each state in each column, (L, Q): weighted, and with the pseudocount or
+            half a sequence more.
+        weights: Of each sequence, (rows,).
         identity: From which two sequences counted as alike.
         gap: The state of the gap, if there is one.
         stage: What the model was fitted by.
         converged: After "moments", whether the model's samples agree with the family.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> sequences = [[0, 0, 1], [1, 1, 1], [0, 0, 0], [1, 1, 0]]
+        >>> family = mf.fit_family(sequences, stage="mean-field")
+        >>> family.effective_size, family.contacts().shape
+        (4.0, (3, 3))
     """
 
     model: Potts
@@ -63,6 +70,7 @@ class Family:
 
     @property
     def effective_size(self) -> float:
+        """The sum of the sequences' weights."""
         return float(self.weights.sum())
 
     @standard_promotion()
@@ -105,16 +113,27 @@ def contacts(
     gap: int | None = None,
     progress: bool = True,
 ) -> Scores:
-    """Score how directly each pair of columns is coupled, as a symmetric (L, L) array.
+    """Predict contacts by direct coupling analysis: score how strongly each two columns couple.
 
     Args:
-        alignment: A path, what `load_alignment` returns, or whole numbers (rows, L) from 0.
-        score: "frobenius", the norm of the couplings less the average product, or "di", direct
-            information.
+        alignment: A path, an `Alignment`, or whole numbers (rows, L) from 0.
+        score: "frobenius", the norm of the couplings with the average product correction, or "di",
+            direct information.
         with_gaps: Whether the norm includes the gap's couplings.
-        stage, identity, pseudocount: As for `fit_family`.
+        stage: As for `fit_family`.
+        identity: As for `fit_family`.
+        pseudocount: As for `fit_family`.
         gap: Which state of an array is the gap. By default none is.
         progress: Whether to show a bar, on a terminal.
+
+    Returns:
+        The symmetric scores, (L, L).
+
+    Examples:
+        >>> import mfjax as mf
+        >>> sequences = [[0, 0, 1], [1, 1, 1], [0, 0, 0], [1, 1, 0]]
+        >>> mf.contacts(sequences)[0].argmax().item()
+        1
     """
     check_score(score)
     options: Any = {"stage": stage, "identity": identity, "pseudocount": pseudocount, "gap": gap}
@@ -136,7 +155,7 @@ def fit_family(
     """Fit a Potts model to a family of sequences.
 
     Args:
-        alignment: A path, what `load_alignment` returns, or whole numbers (rows, L) from 0.
+        alignment: A path, an `Alignment`, or whole numbers (rows, L) from 0.
         stage: "mean-field" is quick, and good for contacts. "pseudolikelihood" is good for
             mutations, and the default unless there is a `pseudocount`. "moments" is for sampling.
         identity: Sequences with at least this share of equal columns share their weight. By
@@ -146,6 +165,15 @@ def fit_family(
         gap: Which state of an array is the gap. By default none is.
         seed: For the chains of "moments".
         progress: Whether to show a bar, on a terminal.
+
+    Returns:
+        A `Family`, which scores contacts and mutants, and draws sequences.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> sequences = [[0, 0, 1], [1, 1, 1], [0, 0, 0], [1, 1, 0]]
+        >>> mf.fit_family(sequences, stage="mean-field").model
+        Potts(3 variables of 2 states, float32)
     """
     stage = stage or ("pseudolikelihood" if pseudocount is None else "mean-field")
     _check_options(stage, identity, pseudocount, penalty)

@@ -20,13 +20,23 @@ _SUBSTITUTION = re.compile(r"([A-Z])(\d{1,9})([A-Z-])")
 def mutation_effects(
     model: Potts, sequence: ArrayLike | None = None, mutants: str | Sequence[str] | None = None
 ) -> Float[Array, "..."]:
-    """Return the change of ln p when one position of `sequence` takes each state, as (L, Q).
+    """Score mutants of a sequence by ln p(mutant) - ln p(sequence).
 
     Args:
         model: Such as that of `fit_family`.
-        sequence: States, or a string of the model's `labels`. By default it is the family's query.
+        sequence: States (L,), or a string of the model's `labels`. By default the family's query.
         mutants: Score only these, such as "A42G", or "A42G:T50S" for both at once. The numbers are
             the query's own, or count the columns from 1 if the model has no names.
+
+    Returns:
+        The effect of each state at each position, (L, Q); or one for each of `mutants`.
+
+    Examples:
+        >>> import numpy as np
+        >>> import mfjax as mf
+        >>> model = mf.Potts([[1, 0], [0, 0]], np.zeros((2, 2, 2, 2)), labels=["AG", "AG"])
+        >>> mf.mutation_effects(model, "AA", ["A1G", "A2G"]).tolist()
+        [-1.0, 0.0]
     """
     if not isinstance(model, Potts) or model.batch_shape:
         raise ValueError(f"Mutations are scored by one Potts model, not by {model!r}.")

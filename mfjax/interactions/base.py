@@ -60,10 +60,22 @@ class Scores(NamedTuple):
 
 
 class Interaction(Module):
-    """Terms of the log-weight that join variables, in one member of a batch.
+    """The base of all couplings: terms of the log-weight that join variables, in one member.
 
     A subclass has `variables`, `scopes` and `energy`. Each of the rest is derived from those, and
     can be overridden by a faster kernel.
+
+    Examples:
+        >>> import jax
+        >>> import mfjax as mf
+        >>> class Bond(mf.Interaction):
+        ...     variables: mf.Spins
+        ...     w: jax.Array
+        ...     scopes = [[[0, 1]]]
+        ...     def energy(self, mean):
+        ...         return self.w * mean[0] * mean[1]
+        >>> Bond(mf.Spins(2), 0.5).energy([1, -1])
+        -0.5
     """
 
     IS_COMPLETE: ClassVar[bool] = False  # all pairs are joined

@@ -19,7 +19,19 @@ from mfjax.variables.base import States, Variables
 
 
 class Sum(Interaction):
-    """The sum of `parts`, each of which keeps its own kernels."""
+    """Several interactions on the same variables, as one.
+
+    Args:
+        parts (list[Interaction]): Each keeps its own kernels.
+
+    Examples:
+        >>> import numpy as np
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> bond = model.lower().couplings
+        >>> float(mf.Sum([bond, bond]).energy(np.ones(2)))
+        1.0
+    """
 
     parts: list[Interaction]
 

@@ -16,9 +16,20 @@ HARD_PENALTY = 1e4  # for meeting a zero of a table, which is then never done
 
 
 class System(Module):
-    """One member of a batch: ln (Z p(x)) = h·x + couplings.energy(x) + constant.
+    """One member of a batch, as methods see it: ln (Z p(x)) = h·x + couplings.energy(x) + constant.
 
-    Methods leave out the constant, which would round the rest away.
+    Args:
+        variables (Variables): `Spins` or `Categorical`.
+        h (Array): The fields: one for each spin, or for each state of each variable.
+        couplings (Interaction): The terms that join variables.
+        constant (Array): Methods leave it out, since it would round the rest away.
+
+    Examples:
+        >>> import numpy as np
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> round(float(model.lower().energy(np.ones(2))), 3)
+        0.7
     """
 
     variables: Variables

@@ -27,10 +27,20 @@ FORMATS = {".npz": Format(npz.read, npz.write)} | TEXT | {f"{k}.gz": v for k, v 
 
 
 def load(path: str | PathLike) -> Model:
-    """Read a model from .npz, .uai, .LG, .fg or .bif; all but the first may be gzipped.
+    """Read a model.
 
-    A UAI file that is binary, pairwise and free of zeros gives a `SparseIsing`, whose spin -1 is
-    the file's state 0. Any other text gives a `FactorGraph`, which from a .bif has names.
+    Args:
+        path: An .npz, .uai, .LG, .fg or .bif file; all but the first may be gzipped.
+
+    Returns:
+        From an .npz, the model that was saved. A UAI file that is binary, pairwise and free of
+        zeros gives a `SparseIsing`, whose spin -1 is the file's state 0. Any other text gives a
+        `FactorGraph`, which from a .bif has names.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> mf.load("examples/sprinkler.bif").names
+        ('Sky', 'Sprinkler', 'Rain', 'Grass')
     """
     path = Path(path)
     with naming(path):
@@ -41,7 +51,19 @@ def load(path: str | PathLike) -> Model:
 
 
 def save(model: Model, path: str | PathLike) -> None:
-    """Write a model in the format of the suffix. A file is replaced whole or not at all."""
+    """Write a model. A file is replaced whole or not at all.
+
+    Args:
+        model: For an .npz, any of mfjax's own, or a batch. The text formats hold one.
+        path: Its suffix names the format, as for `load`.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> mf.save(model, "pair.uai")
+        >>> mf.load("pair.uai")
+        SparseIsing(2 spins, 1 edges, float32)
+    """
     if not isinstance(model, Model):
         raise TypeError(f"Expected a model, not {type(model).__name__}. Call save(model, path).")
     path = Path(path)

@@ -1,17 +1,14 @@
 """Sequence alignments: FASTA, A2M, A3M, Stockholm, Clustal and plain rows, gzipped or not."""
 
-import io
 import re
 import string
-from collections import Counter
+from collections import Counter, defaultdict
 from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
-lazy from Bio import AlignIO
-lazy from Bio.SeqIO.FastaIO import SimpleFastaParser
 
 from mfjax.io.files import naming, read_whole
 from mfjax.io.kinds import ALIGNMENT, require_kind
@@ -19,6 +16,7 @@ from mfjax.io.kinds import ALIGNMENT, require_kind
 ALPHABETS = {"protein": "-ACDEFGHIKLMNPQRSTVWY", "rna": "-ACGU"}
 GAP = 0
 NUCLEIC_SHARE = 0.9  # of the letters, from which an alignment is taken for RNA
+REFERENCE = "#RF"  # the name under which Stockholm's line of match columns is read
 ANNOTATIONS = ("ss_pred", "ss_conf", "ss_dssp", "sa_dssp", "aa_pred")  # records that HH-suite adds
 CLUSTAL = re.compile(
     r"^ *(CLUSTAL\b|\w+ .*multiple sequence alignment).*(?=\s+\S+[ \t]+\S)", re.I | re.M
@@ -33,11 +31,17 @@ class Alignment(NamedTuple):
     """The match columns of a family of sequences. The first is the query.
 
     Attributes:
-        states: Each letter's place in `alphabet`.
+        states: Each letter's place in `alphabet`, (rows, L).
         alphabet: The gap, then the 20 amino acids or the 4 bases.
         names: Those of the sequences.
-        residues: The query's own number at each column, or 0 where it has a gap.
+        residues: The query's own number at each column, or 0 where it has a gap, (L,).
         unknown: How many letters were not in the alphabet, and stand as gaps.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> alignment = mf.load_alignment("examples/family.fasta")
+        >>> alignment.alphabet, alignment.query_residues[:3]
+        ('-ACGU', ['C1', 'C2', 'A3'])
     """
 
     states: Int[np.ndarray, "rows columns"]
@@ -62,7 +66,20 @@ class Alignment(NamedTuple):
 
 
 def load_alignment(path: str | PathLike, alphabet: str | None = None) -> Alignment:
-    """Read an alignment, without its insertions. `alphabet` is "protein", "rna" or recognised."""
+    """Read a multiple sequence alignment, without its insertions.
+
+    Args:
+        path: FASTA, A2M, A3M, Stockholm, Clustal or bare rows, gzipped or not.
+        alphabet: "protein" or "rna". By default it is recognised.
+
+    Returns:
+        An `Alignment`.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> mf.load_alignment("examples/family.fasta")
+        Alignment(RNA, 300 × 24, 0 unknown letters)
+    """
     if alphabet is not None and alphabet.lower() not in ALPHABETS:
         raise ValueError(f"There is no alphabet {alphabet!r}. Use 'protein' or 'rna'.")
     path = Path(path)
@@ -89,18 +106,19 @@ def _records(text: str) -> Records:
         return _stockholm(text[header.end() :])
     if ">" not in text and (header := CLUSTAL.search(text[:10_000])):
         return _clustal(text[header.end() :])
-    if ">" in text:
-        lines = map(str.lstrip, io.StringIO(text))
-        records = list(SimpleFastaParser(line for line in lines if line and line[0] not in "#;"))
-    else:
-        records = _plain_rows(text)
+    records = _fasta(text) if ">" in text else _plain_rows(text)
     records = [record for record in records if not record[0].startswith(ANNOTATIONS)]
     if not records:
         raise ValueError("it is empty, with no sequences. Give FASTA, A2M, A3M, Stockholm or rows.")
     names = [(title.split() or [""])[0] for title, _ in records]
     if len(names) > 1 and re.search(r"(^|_)consensus$", names[0], re.IGNORECASE):
         del names[0], records[0]  # HH-suite puts it above the query
-    return names, [sequence.replace("\t", "").removesuffix("*") for _, sequence in records]
+    return names, [sequence.removesuffix("*") for _, sequence in records]
+
+
+def _fasta(text: str) -> list[tuple[str, str]]:
+    _, *parts = re.split(r"\n[ \t]*>(.*)", re.sub(r"\n[ \t]*[#;].*", "", "\n" + text))
+    return [(title, "".join(lines.split())) for title, lines in zip(parts[::2], parts[1::2])]
 
 
 def _plain_rows(text: str) -> list[tuple[str, str]]:
@@ -125,29 +143,30 @@ def _clustal(body: str) -> Records:
 
 def _stockholm(body: str) -> Records:
     """Return the records as A2M: the columns that the RF line leaves out become lower case."""
-    # Other annotations are not needed, and are often slightly out of form.
-    body = re.sub(r"^ +", "", re.sub(r"[ \t]+", " ", body), flags=re.MULTILINE)
-    body = re.sub(r"^#=GC RF ", "#=GC RF ", body, flags=re.MULTILINE | re.IGNORECASE)
-    body = re.sub(r"^#(?!=GC RF ).*\n?", "", body, flags=re.MULTILINE)
-    if re.search(r"^//\s*\S", body, re.MULTILINE):
-        raise ValueError("it holds more than one alignment. Keep one in each file.")
-    if "//" not in body:
+    body, closing, rest = ("\n" + re.sub(r"\n[ \t]+", "\n", body)).partition("\n//")
+    if not closing:
         raise ValueError("it has no closing //, so it may be cut off. Check it against its source.")
-    try:
-        alignment = AlignIO.read(io.StringIO("# STOCKHOLM 1.0\n" + body), "stockholm")
-    except (ValueError, AssertionError) as error:
-        raise ValueError(
-            f"its rows cannot be read ({str(error)[:200]}). Check that each line holds a "
-            "name and a sequence, and that all the sequences have one length."
-        ) from None
-    letters = _as_bytes([str(record.seq) for record in alignment])
+    if re.search(r"^(?!#).*\S", rest, re.MULTILINE):
+        raise ValueError("it holds more than one alignment. Keep one in each file.")
+    blocks: defaultdict[str, list[str]] = defaultdict(list)
+    # Other annotations are not needed, and are often slightly out of form.
+    for line in re.sub(r"\n#=GC[ \t]+RF(?=[ \t])", "\n" + REFERENCE, body, flags=re.I).split("\n"):
+        if (words := line.split()) and (words[0] == REFERENCE or line[0] != "#"):
+            if len(words) != 2:
+                raise ValueError(f"the line {line[:60]!r} is not a name and a sequence. Mend it.")
+            blocks[words[0]].append(words[1])
+    rows = {name: "".join(parts).replace(".", "-") for name, parts in blocks.items()}
+    if not rows.keys() - {REFERENCE}:
+        raise ValueError("it is empty, with no sequences. Check it against its source.")
+    _require_one_length(list(rows), list(rows.values()))
+    reference, letters = rows.pop(REFERENCE, None), _as_bytes(list(rows.values()))
     lower, upper = ((letters >= ord(a)) & (letters <= ord(z)) for a, z in ("az", "AZ"))
     inserted = lower.any(axis=0) & ~upper.any(axis=0) & upper.any()
-    if reference := alignment.column_annotations.get("reference_annotation"):
-        inserted = np.array([mark in ".-~_" for mark in reference])
+    if reference:
+        inserted = np.array([mark in "-~_" for mark in reference])
     capitals = np.where(lower, letters - 32, letters)
     marked = np.where(inserted, np.where(lower | upper, capitals + 32, ord(".")), capitals)
-    return [record.id for record in alignment], [row.tobytes().decode() for row in marked]
+    return list(rows), [row.tobytes().decode() for row in marked]
 
 
 def _match_columns(
@@ -178,7 +197,7 @@ def _require_one_length(names: list[str], sequences: list[str]) -> None:
         if len(sequence) != usual:
             raise ValueError(
                 f"record {number} ({name[:60]!r}) has {len(sequence)} columns, but the others have "
-                f"{usual}. Align the sequences first, or remove that record if it is cut off."
+                f"{usual}. Align them to one length, or remove that record if it is cut off."
             )
     if not usual:
         raise ValueError("its sequences are empty. Put each below its name.")

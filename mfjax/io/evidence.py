@@ -14,10 +14,21 @@ from mfjax.models.base import Model
 
 
 def load_evidence(path: str | PathLike, model: Model) -> Float[np.ndarray, "*samples n"]:
-    """Read evidence into the model's coding, with NaN where nothing is observed.
+    """Read evidence for a model.
 
-    A .json holds an object from names to states, or a list of them. A .csv or .tsv has the names
-    in its header. Any other file is UAI evidence. One sample gives (N,), and several (samples, N).
+    Args:
+        path: A .json holds an object from names to states, or a list of them. A .csv or .tsv has
+            the names in its header. Any other file is UAI evidence.
+        model: Whose variables and states the file names.
+
+    Returns:
+        Values in the model's coding, with NaN where nothing is observed: (N,) for one sample, and
+        (samples, N) for several.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> mf.load_evidence("examples/wet.json", mf.load("examples/sprinkler.bif")).tolist()
+        [nan, nan, nan, 1.0]
     """
     path = Path(path)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix

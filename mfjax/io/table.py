@@ -38,6 +38,14 @@ def load_table(
         header: Whether the first row, below any title, names the columns.
         separator: A character, or "tab", "space", or "none" for rows like 01101.
         missing: One value or several that mean missing, such as -99.
+
+    Returns:
+        A `Table`.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> mf.load_table("examples/symptoms.csv").reading
+        ('separator comma', 'header on line 2', 'binary')
     """
     path = Path(path)
     with naming(path):

@@ -16,7 +16,21 @@ MAX_CATEGORIES = 64
 
 
 class Table(NamedTuple):
-    """Rows of spins, or with `labels`, of each column's numbered states. NaN is missing."""
+    """Data for `fit`, as `load_table` reads it.
+
+    Attributes:
+        values: Spins, or with `labels` each column's numbered states, (rows, N). NaN is missing.
+        names: Those of the columns.
+        labels: For each column, the names of its states; empty for one that cannot occur.
+        reading: What the source was taken to be, in words.
+
+    Examples:
+        >>> import numpy as np
+        >>> import mfjax as mf
+        >>> data = [[1, 1]] * 40 + [[-1, -1]] * 30 + [[1, -1]] * 20 + [[-1, 1]] * 10
+        >>> mf.fit(mf.Table(np.float32(data), ("a", "b")), penalty=0).model.names
+        ('a', 'b')
+    """
 
     values: Float[np.ndarray, "rows n"]
     names: tuple[str, ...] | None = None

@@ -54,18 +54,28 @@ def fit(
     the pseudolikelihood, and then moved until the model's samples agree with the data.
 
     Args:
-        data: An array, a list of rows or a data frame, with NaN for what is missing.
+        data: An array (rows, N), a list of rows, a data frame or a `Table`. NaN is missing.
         penalty: The weight of Σ_{i<j} ½ w_ij² against the mean log-likelihood of a row. By default
             it is chosen on held-out rows.
         l1: Penalise Σ |w_ij| instead, which sets many couplings to 0.
         sparse: Choose the pairs to couple by the extended BIC, and fit those without shrinkage. By
             default this ends with "exact" or "pseudolikelihood".
-        weights: How often each row counts: the same as that many copies of it.
+        weights: How often each row counts, (rows,): the same as that many copies of it.
         stage: End with "exact", "mean-field", "pseudolikelihood" or "moments", whatever the size.
         categorical: Whether the values are categories. By default they are, if they plainly are
             not binary. Whole numbers from 0 to 63 are taken as the states themselves.
         seed: For the folds and the chains.
         progress: Whether to show a bar, on a terminal.
+
+    Returns:
+        A `Fit`, with the model, its standard errors and its edges.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> data = [[1, 1]] * 40 + [[-1, -1]] * 30 + [[1, -1]] * 20 + [[-1, 1]] * 10
+        >>> found = mf.fit(data, penalty=0)
+        >>> found.stages, round(float(found.model.w[0, 1]), 3)
+        (('exact',), 0.448)
     """
     table = as_table(data, categorical, weights)
     weights = as_weights(weights, len(table.values))

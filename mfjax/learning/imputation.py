@@ -22,12 +22,21 @@ MAX_DRAWN = 2**24  # values at a time
 
 
 def impute(model: Model, data: Any) -> Any:
-    """Return `data` with each missing value set to its likeliest state, given the rest of its row.
+    """Set each missing value to its likeliest state, given the rest of its row.
 
     Args:
         model: One model, such as that of `fit` or `train`.
-        data: An array, a data frame or a `Table`, coded in any way that `fit` takes. The answer is
-            of the same kind, and in the same coding.
+        data: An array (rows, N), a data frame or a `Table`, coded in any way that `fit` takes.
+
+    Returns:
+        A copy of `data` without gaps, of the same kind and in the same coding.
+
+    Examples:
+        >>> import numpy as np
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> mf.impute(model, [[0, np.nan], [np.nan, 1]]).tolist()
+        [[0.0, 0.0], [1.0, 1.0]]
     """
     check_types(model, None)
     if model.batch_shape:

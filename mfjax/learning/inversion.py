@@ -35,9 +35,16 @@ class Inversion(NamedTuple):
 
     Attributes:
         model: An `Ising`, or a `Potts` in the zero-sum gauge.
-        unsolved: The number of pairs whose equation has no real solution. Each gets the finite
-            coupling that comes closest.
-        constant: Which variables never vary. They get no couplings, and a field that fixes them.
+        unsolved: The number of pairs whose equation has no real solution, (...). Each gets the
+            finite coupling that comes closest.
+        constant: Which variables never vary, (..., N). They get no couplings, and a field that
+            fixes them.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model, unsolved, constant = mf.invert([1, 0], [[0, 0], [0, 1]], mf.Bethe())
+        >>> int(unsolved), constant.tolist()
+        (0, [True, False])
     """
 
     model: Any
@@ -52,7 +59,10 @@ def invert(
     shrinkage: float | Scalar = 0,
     diagonal: bool = True,
 ) -> Inversion:
-    """Return the model that `method` says has these moments, without inference.
+    """Solve the inverse Ising or Potts problem by linear response, without inference.
+
+    It solves C⁻¹ = ∂²G/∂m² for the couplings, and then the mean field equation for the fields.
+    Under `Naive`, w_ij = -(C⁻¹)_ij (Kappen and Rodríguez, 1998).
 
     Args:
         mean: (..., N) of spins in {-1, +1}; or for a Potts model, the marginals (..., N, Q).
@@ -62,6 +72,15 @@ def invert(
             Real data needs some; `fit` chooses it.
         diagonal: Whether to match the variances too, by couplings of each variable to itself that
             are then folded into the fields.
+
+    Returns:
+        An `Inversion`, whose model is differentiable in the moments.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> found = mf.invert([0.2, 0.0], [[0.96, 0.4], [0.4, 1.0]], mf.Bethe())
+        >>> round(float(found.model.w[0, 1]), 3)
+        0.448
     """
     mean, covariance = as_real("mean", mean), as_real("covariance", covariance)
     shape, pairs = mean.shape, covariance.shape

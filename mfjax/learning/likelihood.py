@@ -42,11 +42,23 @@ HEAVY_BYTES = 2**20  # of workspace, from which rows gain nothing by being solve
 def log_likelihood(
     model: Model, data: ArrayLike, method: Method | None = None, *, budget: float | None = None
 ) -> Float[Array, "*batch rows"]:
-    """Return ln p of each row of `data` (..., rows, N), with ln Z from `method`.
+    """Return ln p of each row of data: its log-weight, less ln Z.
 
-    NaN marks a value that is missing, or a hidden variable: it is summed over, by `method` too.
-    The default method and its `budget` are those of `infer`.
-    Rows on which inference fails give NaN. No row's answer depends on the other rows.
+    Args:
+        model: The distribution, or a batch of them.
+        data: (..., rows, N) in the model's coding. NaN marks a missing value, which is summed over.
+            So are hidden units, which the rows leave out.
+        method: For ln Z and for those sums. By default, as for `infer`.
+        budget: As for `infer`.
+
+    Returns:
+        (..., rows), with NaN where inference fails. No row's answer depends on the others.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> round(float(mf.log_likelihood(model, [[1, 1]])[0]), 3)
+        -0.826
     """
     check_types(model, method)
     rows = as_data(model, data)
@@ -68,7 +80,21 @@ def log_likelihood(
 
 
 def pseudo_log_likelihood(model: Model, data: ArrayLike) -> Float[Array, "*batch rows"]:
-    """Return Σ_i ln p(x_i | the other variables) for each row of `data`, exactly."""
+    """Return Σ_i ln p(x_i | the other variables) of each row of data, exactly.
+
+    Args:
+        model: The distribution, or a batch of them.
+        data: Complete rows in the model's coding, (..., rows, N). For an `RBM`, the visible units.
+
+    Returns:
+        (..., rows).
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> round(float(mf.pseudo_log_likelihood(model, [[1, 1]])[0]), 3)
+        -0.534
+    """
     if not isinstance(model, Model) or not _has_closed_form(model):
         raise ValueError(f"{model!r} has no pseudolikelihood. Use log_likelihood on a model.")
     if has_gaps(model, rows := as_data(model, data)):

@@ -12,7 +12,18 @@ from mfjax.learning.network import Edges
 
 
 class StandardErrors(NamedTuple):
-    """Shaped like the model's own: 0 for what was not fitted, and inf for a constant column."""
+    """The errors of a fit: 0 for what was not fitted, and inf for a constant column.
+
+    Attributes:
+        h: Shaped like the model's: (N,), or (N, Q) for categories.
+        w: (N, N), or (N, N, Q, Q).
+
+    Examples:
+        >>> import mfjax as mf
+        >>> data = [[1, 1]] * 40 + [[-1, -1]] * 30 + [[1, -1]] * 20 + [[-1, 1]] * 10
+        >>> round(float(mf.fit(data, penalty=0).standard_errors.w[0, 1]), 3)
+        0.114
+    """
 
     h: Float[np.ndarray, "n ..."]
     w: Float[np.ndarray, "n n ..."]
@@ -26,15 +37,22 @@ class Fit:
         model: An `Ising`, in which 0 and False are -1, or a `Potts`. It carries the columns' names.
         stages: What ran, in order.
         penalty: As given, or as chosen on held-out rows. For "mean-field", the shrinkage.
-        held_out_score: The (pseudo-)log-likelihood a row that chose the penalty.
+        held_out_score: The mean (pseudo-)log-likelihood of the rows that chose the penalty.
         mean_error: The mean distance in total variation between a column's marginal and the data's.
         pair_error: The same for pairs; for spins, of P(s_i = s_j). Both are None after a stage
             that draws no samples.
-        stranded: The share of the chains from anywhere that never came near the data.
+        stranded: The share of the randomly started chains that never came near the data.
         converged: Whether the model's samples agree with the data, if they were compared.
         rows: How many rows were used.
         missing: How many of their values were missing.
         constant: The columns that never vary, by name or index. They have no couplings.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> data = [[1, 1]] * 40 + [[-1, -1]] * 30 + [[1, -1]] * 20 + [[-1, 1]] * 10
+        >>> found = mf.fit(data, penalty=0)
+        >>> found.rows, found.converged, list(found.edges())
+        (100, True, ['source', 'target', 'weight', 'error'])
     """
 
     model: Any

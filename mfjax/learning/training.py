@@ -36,7 +36,23 @@ MAX_EXAMPLES = 4096
 
 
 class TrainState(NamedTuple):
-    """All that a run needs to go on: a pytree."""
+    """All that a run of `train` needs to go on: a pytree.
+
+    Attributes:
+        model: The parameters after the last step.
+        optimizer_state: That of optax.
+        memory: The chains, or the solution that the next step starts from.
+        key: For minibatches and chains.
+        step: How many have been taken.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> data = [[1, 1]] * 40 + [[-1, -1]] * 30 + [[1, -1]] * 20 + [[-1, 1]] * 10
+        >>> state = mf.train(model, data, mf.Exact(), steps=200).state
+        >>> int(mf.train(model, data, mf.Exact(), steps=50, state=state).state.step)
+        250
+    """
 
     model: Model
     optimizer_state: optax.OptState
@@ -50,9 +66,17 @@ class Training(NamedTuple):
 
     Attributes:
         model: The trained model; with held-out rows, the one that did best on them.
-        history: For each step, `loss`, `gradient_norm` and `failed`. For each look at the held-out
+        history: For each step, `loss`, `gradient_norm` and `failed`. For each score of the held-out
             rows, `validation_loss` and `validation_step`. Batch axes come after that of time.
         state: Pass it to `train` as `state`, and the run goes on.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> data = [[1, 1]] * 40 + [[-1, -1]] * 30 + [[1, -1]] * 20 + [[-1, 1]] * 10
+        >>> trained, history, state = mf.train(model, data, mf.Exact(), steps=200)
+        >>> history["loss"].shape
+        (200,)
     """
 
     model: Model
@@ -102,13 +126,17 @@ def train(
     seed: int = 0,
     progress: bool = True,
 ) -> Training:
-    """Fit `model`, or each of a batch, to `data` (..., rows, N), in which NaN is missing or hidden.
+    """Fit a model, or each of a batch, by gradient descent: ∂ ln p/∂w = ⟨ss⟩_data - ⟨ss⟩_model.
+
+    If the rows of `data` are sharded, each device works on its own and the gradients are added up.
 
     Args:
         model: Where to start.
-        data: In the model's coding. For an `RBM` or a `DBM`, the visible units.
-        method: How to estimate the model's own moments. `Gibbs` keeps persistent chains. So does
-            a `DBM` under a Plefka method, which then infers its hidden units given the data.
+        data: (..., rows, N) in the model's coding, with NaN for what is missing or hidden. For an
+            `RBM` or a `DBM`, the visible units.
+        method: How to estimate the model's own moments. `Gibbs` is persistent contrastive
+            divergence. A `DBM` under a Plefka method also keeps chains, and infers its hidden units
+            given the data.
         optimizer: Any optax optimizer. By default Adam, or plain descent for an `RBM` or `DBM`, at
             a rate that falls from `learning_rate` to 0 over `steps`.
         steps: How many updates to make.
@@ -117,17 +145,25 @@ def train(
             or states in all.
         batch_size: Rows drawn for each step. By default all; 100 for `Gibbs`, and for an `RBM` or a
             `DBM` under a Plefka method.
-        weights: How often each row counts: the same as that many copies of it.
-        validation: Held-out rows. Training stops once `patience` looks, 50 steps apart, have
-            found no improvement on them.
+        weights: How often each row counts, (rows,): the same as that many copies of it.
+        validation: Held-out rows, like `data`, which are scored every 50 steps.
+        patience: Training stops once this many of those scores in a row are no better.
         learning_rate: For the default optimizer; by default it is lower on larger models. It may
             also be a schedule: a function from the numbers of steps taken to their rates.
         state: That of an earlier run with the same optimizer, which this one continues.
         seed: For minibatches and chains.
         progress: Whether to show a bar, on a terminal.
 
-    If the rows of `data` are sharded, each device works on its own and the gradients are added up.
-    A step whose inference fails changes no parameter of its member, and is counted in a warning.
+    Returns:
+        A `Training`. A step whose inference fails changes no parameter of its member, and is
+        counted in a warning.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> data = [[1, 1]] * 40 + [[-1, -1]] * 30 + [[1, -1]] * 20 + [[-1, 1]] * 10
+        >>> round(float(mf.train(model, data, mf.Exact(), steps=200).model.w[0, 1]), 2)
+        0.45
     """
     model = model if state is None else state.model
     check_types(model, method, has_default=False)

@@ -37,9 +37,17 @@ APPROACH = Stopping(tol=1e-3, max_steps=200)
 
 
 class AdaptiveTAP(MeanField):
-    """Expectation consistent inference (Opper and Winther) on pairwise spins.
+    """Adaptive TAP (Opper and Winther, 2001), or expectation consistency, on pairwise spins.
 
-    A step costs O(N³), or O(NP²) for couplings of rank P.
+    m_i = tanh(h_i + Σ_j w_ij m_j - m_i (Λ_i - 1 / v_i)), where v = 1 - m², and the diagonal Λ is
+    such that (Λ - w)⁻¹ has the diagonal v. So Onsager's term is fitted to the couplings at hand. A
+    step costs O(N³), or O(NP²) for couplings of rank P.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> round(float(mf.infer(model, mf.AdaptiveTAP()).log_z), 3)
+        1.519
     """
 
     @property

@@ -32,22 +32,27 @@ class Result:
     """What `infer` found, for each member of the batch.
 
     Attributes:
-        mean: The mean of each variable, in the model's own coding.
-        marginals: The probability of each state of each variable. State 0 is spin -1.
-        log_z: The estimate of ln Z; with evidence, of the sum over the states that agree with it.
-        converged: Whether the equation holds to `tol`, at a finite and stable point.
-        steps: The steps that led to the answer.
-        residual: By how much the equation fails to hold.
-        method: The method that gave all this.
+        mean: The mean of each variable, in the model's own coding, (..., N).
+        marginals: The probability of each state of each variable, (..., N, K). State 0 is spin -1.
+        log_z: The log partition function, (...); with evidence, of the states that agree with it.
+        converged: Whether the equation holds to `tol` at a finite and stable point, (...).
+        steps: The steps that led to the answer, (...).
+        residual: By how much the equation fails to hold, (...).
+        method: The method that gave the answer.
         factor_marginals: From belief propagation and `Exact`, the joint probabilities on each
             factor, shaped like its table; for pairwise spins, like `w` with two more axes.
         messages: The state of belief propagation, which `init` resumes from.
-        entropy: ln Z less the mean log-weight, both by this method.
-        error: From `Gibbs` and the default, its own measure of the mean error of the marginals.
-        log_z_error: From `Gibbs`, the standard error of `log_z`.
-        stage: If the default took several methods, each member's place in `method.stages`.
+        entropy: ln Z less the mean log-weight, both by this method, (...).
+        error: From `Gibbs` and the default, their estimate of the marginals' mean error, (...).
+        log_z_error: From `Gibbs`, the standard error of `log_z`, (...).
+        stage: If the default took several methods, each member's place in `method.stages`, (...).
 
-    `result["name"]` gives a variable's probabilities by state, and `to_frame()` all of them.
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> result = mf.infer(model.replace(names=["a", "b"]))
+        >>> {state: round(p, 3) for state, p in result["b"].items()}
+        {-1: 0.454, 1: 0.546}
     """
 
     mean: Float[Array, "*batch n"]
@@ -122,9 +127,15 @@ class Start(NamedTuple):
 
 
 class Method(Module):
-    """A small immutable pytree that solves one member of a batch.
+    """The base of all methods: a small immutable pytree that solves one member of a batch.
 
-    Its floats and arrays are traced: they can be differentiated, and new ones do not recompile.
+    Its floats and arrays are traced: they can be differentiated, and new ones do not recompile. To
+    write a method, subclass `MeanField`.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> mf.Clamped(mf.TAP(), 1).replace(count=3).name
+        'tap+clamp3'
     """
 
     MAX_STEPS: ClassVar[int] = 5000

@@ -80,7 +80,18 @@ class Network:
 
 
 class Bethe(Method):
-    """Loopy belief propagation and the Bethe estimate of ln Z. Exact on trees."""
+    """Loopy belief propagation, or sum-product, and the Bethe estimate of ln Z. Exact on trees.
+
+    Its fixed points are the stationary points of Σ_C ⟨ln ψ_C⟩ + Σ_i H(q_i) - Σ_C D(q_C ‖ Π q_i),
+    over beliefs q that agree on each variable (Yedidia, Freeman and Weiss, 2005).
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> result = mf.infer(model, mf.Bethe())
+        >>> round(float(result.log_z), 3), result.factor_marginals.shape
+        (1.526, (2, 2, 2, 2))
+    """
 
     MAX_STEPS = 10_000
     FINDS_FACTOR_MARGINALS = True
@@ -152,11 +163,21 @@ class Bethe(Method):
 
 
 class TreeReweighted(Bethe):
-    """Tree-reweighted propagation on pairwise models. Its converged ln Z is an upper bound.
+    """Tree-reweighted belief propagation on pairwise models. Its converged ln Z is an upper bound.
 
-    `edge_probs` says how often each edge lies in a spanning forest, drawn from some distribution:
-    one number, an array like the couplings `w` of spins, or one number for each factor. By default
-    they come from a few forests that cover the edges evenly.
+    It is `Bethe` with each edge's D(q_ij ‖ q_i q_j) multiplied by that edge's probability ρ_ij,
+    which makes the problem concave (Wainwright, Jaakkola and Willsky, 2005).
+
+    Args:
+        edge_probs (Array | None): How often each edge lies in a spanning forest, drawn from some
+            distribution: one number, an array like the couplings `w` of spins, or one number for
+            each factor. By default they come from a few forests that cover the edges evenly.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> round(float(mf.infer(model, mf.TreeReweighted(0.5)).log_z), 3)
+        1.62
     """
 
     edge_probs: Array | None = None

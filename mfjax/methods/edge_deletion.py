@@ -47,10 +47,19 @@ Messages = Float[Array, "copies k"]
 
 
 class EdgeDeletion(Method):
-    """Sum exactly as far as tables of `max_entries` allow, and propagate beliefs across the rest.
+    """Sum exactly as far as tables of a given size allow, and propagate beliefs across the rest.
 
-    It is `Exact` if that many suffice, and `Bethe` at 1. Once it has to cut, it cuts until a step
-    takes about two seconds at most.
+    Once it has to cut the model, it cuts until a step takes about two seconds at most.
+
+    Args:
+        max_entries (int): The size of the largest table. It is `Exact` if that many suffice, and
+            `Bethe` at 1.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> round(float(mf.infer(model, mf.EdgeDeletion(2**10)).log_z), 3)
+        1.526
     """
 
     MAX_STEPS = 300

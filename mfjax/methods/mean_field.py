@@ -33,9 +33,19 @@ class Hint(NamedTuple):
 
 
 class MeanField(Method):
-    """An approximation with the free energy G(m) = -(entropy + h·m + interaction).
+    """The base of the approximations that are a free energy of the means m.
 
-    A subclass defines `interaction` and nothing else.
+    G(m) = -(entropy + h·m + interaction). A subclass defines `interaction` and nothing else: the
+    equation, its solver, the covariance and the gradients are derived from it.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> class Weiss(mf.MeanField):
+        ...     def interaction(self, system, mean):
+        ...         return system.couplings.energy(mean)
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> round(float(mf.infer(model, Weiss()).log_z), 3)
+        1.413
     """
 
     def interaction(self, system: System, mean: Vector) -> Scalar:

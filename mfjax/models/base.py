@@ -28,9 +28,17 @@ if TYPE_CHECKING:
 
 
 class Model:
-    """A frozen pytree of parameters, whose leading axes are batch axes.
+    """The base of all models: a frozen pytree of parameters, whose leading axes are batch axes.
 
-    A subclass lists its parameters in `RANKS`, passes them to `store`, and defines `lower`.
+    A subclass gives in `RANKS` the number of axes that each parameter has in one member, passes the
+    parameters to `store`, and defines `lower`.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> warmer = model.replace(w=model.w / 2)
+        >>> warmer.size, warmer.batch_shape
+        (2, ())
     """
 
     # The number of axes that each parameter has in one member of a batch. `offset` comes last.
@@ -94,6 +102,7 @@ class Model:
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
+        """The leading axes of the parameters, broadcast together."""
         return batch_shape(self, self.ranks)
 
     @property

@@ -20,10 +20,21 @@ from mfjax.variables.spins import Spins
 
 @dataclass(frozen=True, init=False, eq=False, repr=False, kw_only=True)
 class DBM(Model):
-    """Units in {0, 1} with p(x) ∝ exp(Σ_k biases[k]·x_k + Σ_k x_kᵀ w[k] x_{k+1} + offset).
+    """The deep Boltzmann machine.
 
-    The variables are the layers in order; data holds only the first.
-    Leading axes are batch axes and broadcast.
+    Layers x_k of units in {0, 1} have p(x) ∝ exp(Σ_k b_k·x_k + Σ_k x_kᵀ w_k x_{k+1} + offset). The
+    variables are the layers in order; data holds only the first. Leading axes are batch axes, and
+    broadcast.
+
+    Args:
+        biases: A list of the b_k, each (..., units).
+        w: A list of the w_k between each two layers, each (..., lower, upper).
+        offset: A constant that is added to ln Z, (...).
+
+    Examples:
+        >>> import mfjax as mf
+        >>> mf.DBM.start([[0, 1, 1], [1, 0, 1]], hidden=(4, 2))
+        DBM(layers of 3 and 4 and 2 units, float32)
     """
 
     RANKS = {"biases": 1, "w": 2, "offset": 0}
@@ -56,7 +67,14 @@ class DBM(Model):
         seed: int = 0,
         weights: ArrayLike | None = None,
     ) -> "DBM":
-        """Return a machine to train on `data`: its means, and random weights about them."""
+        """Return a machine to train: it has the data's means, and random weights about them.
+
+        Args:
+            data: Rows of 0 and 1, (rows, V).
+            hidden: The number of units in each hidden layer.
+            seed: For the weights.
+            weights: How often each row counts, (rows,).
+        """
         if np.ndim(hidden) != 1 or not all(
             isinstance(n, int | np.integer) and n > 0 for n in hidden
         ):

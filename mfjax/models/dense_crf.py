@@ -43,14 +43,26 @@ class Filtering(NamedTuple):
 
 @dataclass(frozen=True, init=False, eq=False, repr=False, kw_only=True)
 class DenseCRF(Model):
-    """Labels x with p(x) ∝ exp(Σ h_i(x_i) + Σ_m w_m Σ_{i<j} k_m(i, j) C(x_i, x_j) + offset).
+    """The fully connected conditional random field, with Gaussian kernels.
 
-    `features` lists M arrays (..., N, D_m), and k = exp(-|f_i - f_j|² / 2). `normalize` divides k
-    by √(d_i d_j), where d_i = Σ_j k(i, j). The `compatibility` C is symmetric, and the identity by
-    default. -inf in `h` (..., N, K) forbids a label. Leading axes are batch axes and broadcast.
-
+    Labels x_i from 0 to K - 1 have p(x) ∝ exp(Σ h_i(x_i) + Σ_m w_m Σ_{i<j} k_m(i, j) C(x_i, x_j) +
+    offset), where k(i, j) = exp(-|f_i - f_j|² / 2). Leading axes are batch axes, and broadcast.
     Past 2,048 variables the kernels are applied by filters, in linear time and memory, and the
     method is `Naive`.
+
+    Args:
+        h: The log-weight of each label, (..., N, K). -inf forbids it.
+        features: A list of the f for each of M kernels, each (..., N, D).
+        w: The weight of each kernel, (..., M).
+        compatibility: The symmetric C, (..., K, K). By default the identity.
+        normalize: Whether k is divided by √(d_i d_j), where d_i = Σ_j k(i, j).
+        offset: A constant that is added to ln Z, (...).
+
+    Examples:
+        >>> import numpy as np
+        >>> import mfjax as mf
+        >>> mf.DenseCRF.from_image(np.zeros((8, 8, 3)), np.full((8, 8, 3), 128))
+        DenseCRF(64 variables of 3 labels, 2 kernels, float32)
     """
 
     RANKS = {"h": 2, "features": 2, "w": 1, "compatibility": 2, "offset": 0}

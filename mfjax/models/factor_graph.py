@@ -53,13 +53,26 @@ class FactorStructure(NamedTuple):
 
 @dataclass(frozen=True, init=False, eq=False, repr=False, kw_only=True)
 class FactorGraph(Model):
-    """Variables x_i in {0, ..., K_i - 1} with p(x) ∝ exp(Σ_C log_table_C(x_C) + offset).
+    """Any discrete model, as a product of tables.
 
-    Each of `factors` is (`scope`, `log_table`), with an axis of the table for each variable of the
-    scope, or a group of one shape: (`scopes` (F, k), `log_tables` (..., F, K_1, ..., K_k)).
-    With 1 in place of F, the group shares one table, which is never copied. An entry of -inf
-    forbids its states. Leading axes of the tables are batch axes and broadcast. `names` label the
-    variables, and `labels` lists those of each one's states.
+    States x_i from 0 to K_i - 1 have p(x) ∝ exp(Σ_C log_table_C(x_C) + offset). Leading axes of the
+    tables are batch axes, and broadcast.
+
+    Args:
+        cardinalities: The K_i, (N,).
+        factors: A list of pairs. Each is a scope (k,) and its log-table (..., K_1, ..., K_k), or a
+            group of F scopes (F, k) and their log-tables (..., F, K_1, ..., K_k). With 1 in place
+            of F, the group shares one table, which is never copied. -inf forbids a joint state.
+        offset: A constant that is added to ln Z, (...).
+        names: One for each variable.
+        labels: For each variable, the names of its states.
+
+    Examples:
+        >>> import numpy as np
+        >>> import mfjax as mf
+        >>> prior, given = np.log([0.8, 0.2]), np.log([[0.9, 0.1], [0.3, 0.7]])
+        >>> mf.FactorGraph([2, 2], [((0,), prior), ((0, 1), given)], names=["rain", "wet"])
+        FactorGraph(2 variables, 2 factors, float32)
     """
 
     RANKS = {"_tables": 1, "offset": 0}
@@ -102,11 +115,12 @@ class FactorGraph(Model):
 
     @classmethod
     def from_networkx(cls, graph: Any, table: str = "log_table", states: int | None = None) -> Self:
-        """Build a pairwise model from the attribute `table` of a graph's nodes and edges.
+        """Build a pairwise model from a graph, with the order and the names of `graph.nodes`.
 
-        Variables have the order and the names of `graph.nodes`. An undirected edge's table has its
-        rows for the earlier node. A node with no table has as many states as its edges say, or
-        else `states`.
+        Args:
+            graph: A networkx graph. An undirected edge's table has its rows for the earlier node.
+            table: The attribute of the nodes and edges that holds their log-tables.
+            states: The number of states of a node that no table covers.
         """
         number = {node: place for place, node in enumerate(graph.nodes)}
         factors = [((number[n],), t) for n, t in graph.nodes(data=table) if t is not None]

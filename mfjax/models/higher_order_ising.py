@@ -20,10 +20,21 @@ from mfjax.structure.base import as_indices
 
 @dataclass(frozen=True, init=False, eq=False, repr=False, kw_only=True)
 class HigherOrderIsing(SpinModel):
-    """Spins s in {-1, +1} with p(s) ∝ exp(h·s + Σ_C w_C Π_{i∈C} s_i + offset).
+    """Spins that interact in sets of any size, as in a p-spin model or a parity check code.
 
-    `terms` is a list of (`indices` (T, k), `weights` (..., T)), for T sets of k spins each.
-    A set may occur more than once. Leading axes of `h` and the weights broadcast.
+    Spins s in {-1, +1} have p(s) ∝ exp(h·s + Σ_C w_C Π_{i∈C} s_i + offset). Leading axes are batch
+    axes, and broadcast.
+
+    Args:
+        h: The fields, (..., N).
+        terms: A list of pairs: the indices of T sets of k spins, (T, k), and their weights, (...,
+            T). A set may occur more than once.
+        offset: A constant that is added to ln Z, (...).
+
+    Examples:
+        >>> import mfjax as mf
+        >>> mf.HigherOrderIsing([0.2, 0.0, 0.0], [([[0, 1, 2]], [0.5]), ([[0, 1]], [-0.3])])
+        HigherOrderIsing(3 spins, 2 terms, float32)
     """
 
     RANKS = {"h": 1, "_weights": 1, "offset": 0}

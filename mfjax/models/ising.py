@@ -25,10 +25,21 @@ from mfjax.solve.memory import first_where
 
 @dataclass(frozen=True, init=False, eq=False, repr=False, kw_only=True)
 class Ising(SpinModel):
-    """Spins s in {-1, +1} with p(s) ∝ exp(h·s + ½ sᵀws + offset).
+    """The Ising model, or fully visible Boltzmann machine, with a dense matrix of couplings.
 
-    `w` is symmetric, and its diagonal only shifts ln Z. Leading axes are batch axes and broadcast.
-    `names` label the spins, and are saved with them.
+    Spins s in {-1, +1} have p(s) ∝ exp(h·s + ½ sᵀws + offset). Leading axes are batch axes, and
+    broadcast.
+
+    Args:
+        h: The fields, (..., N).
+        w: The symmetric couplings, (..., N, N). The diagonal only shifts ln Z.
+        offset: A constant that is added to ln Z, (...).
+        names: One for each spin.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> mf.Ising([[0.2, 0.0], [0.0, -0.1]], [[0, 0.5], [0.5, 0]])
+        Ising(2 spins, batch (2,), float32)
     """
 
     RANKS = {"h": 1, "w": 2, "offset": 0}

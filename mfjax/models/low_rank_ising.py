@@ -18,10 +18,22 @@ from mfjax.models.spins import SpinModel
 
 @dataclass(frozen=True, init=False, eq=False, repr=False, kw_only=True)
 class LowRankIsing(SpinModel):
-    """Spins s in {-1, +1} with p(s) ∝ exp(h·s + Σ_{i<j} Σ_p w_p ξ_pi ξ_pj s_i s_j + offset).
+    """The Ising model whose couplings are a sum over patterns, as in a Hopfield net.
 
-    The ξ are the `patterns` (..., P, N), and `w` is (..., P). A Hopfield net at inverse temperature
-    β has patterns of ±1 and w = β / N. Leading axes are batch axes and broadcast.
+    Spins s in {-1, +1} have p(s) ∝ exp(h·s + Σ_{i<j} Σ_p w_p ξ_pi ξ_pj s_i s_j + offset). Leading
+    axes are batch axes, and broadcast.
+
+    Args:
+        h: The fields, (..., N).
+        patterns: The ξ, (..., P, N).
+        w: The weight of each pattern, (..., P). A Hopfield net at inverse temperature β has
+            patterns of ±1 and w = β / N.
+        offset: A constant that is added to ln Z, (...).
+
+    Examples:
+        >>> import mfjax as mf
+        >>> mf.LowRankIsing([0.0] * 4, [[1, 1, -1, -1], [1, -1, 1, -1]], [0.5, 0.5])
+        LowRankIsing(4 spins, 2 patterns, float32)
     """
 
     RANKS = {"h": 1, "patterns": 2, "w": 1, "offset": 0}

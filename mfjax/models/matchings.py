@@ -20,10 +20,22 @@ from mfjax.models.checks import (
 
 @dataclass(frozen=True, init=False, eq=False, repr=False, kw_only=True)
 class Matchings(Model):
-    """Matchings of rows to columns, each as likely as the product of its edges' `weights`.
+    """The matchings of a bipartite graph, each as likely as the product of its edges' weights.
 
-    A perfect matching covers the smaller side, and Z is then the permanent. A weight of 0 leaves
-    its edge out. The variables are the edges, row by row, and are 1 where they are matched.
+    The variables are the edges, row by row, and are 1 where they are matched. Leading axes are
+    batch axes, and broadcast.
+
+    Args:
+        weights: From 0 up, (..., rows, columns). A 0 leaves its edge out.
+        perfect: Whether a matching must cover the smaller side. Z is then the permanent.
+        offset: A constant that is added to ln Z, (...).
+
+    Examples:
+        >>> import numpy as np
+        >>> import mfjax as mf
+        >>> result = mf.infer(mf.Matchings([[1, 2], [3, 4]]))
+        >>> round(float(np.exp(result.log_z)))
+        10
     """
 
     RANKS = {"weights": 2, "offset": 0}

@@ -28,10 +28,23 @@ from mfjax.variables.categorical import Categorical
 
 @dataclass(frozen=True, init=False, eq=False, repr=False, kw_only=True)
 class Potts(Model):
-    """Variables of Q states with p(x) ∝ exp(Σ h_i(x_i) + Σ_{i<j} w_ij(x_i, x_j) + offset).
+    """The Potts model, with a table of couplings for every pair of variables.
 
-    w_ij is the transpose of w_ji, and w_ii plays no part. -inf in `h` forbids a state. Leading axes
-    are batch axes and broadcast. `names` label the variables, and `labels` (N, Q) their states.
+    States x_i from 0 to Q - 1 have p(x) ∝ exp(Σ h_i(x_i) + Σ_{i<j} w_ij(x_i, x_j) + offset).
+    Leading axes are batch axes, and broadcast.
+
+    Args:
+        h: The fields, (..., N, Q). -inf forbids a state.
+        w: The couplings, (..., N, N, Q, Q). w_ij is the transpose of w_ji, and w_ii plays no part.
+        offset: A constant that is added to ln Z, (...).
+        names: One for each variable.
+        labels: The names of the states, (N, Q).
+
+    Examples:
+        >>> import numpy as np
+        >>> import mfjax as mf
+        >>> mf.Potts(np.zeros((4, 3)), np.broadcast_to(0.5 * np.eye(3), (4, 4, 3, 3)))
+        Potts(4 variables of 3 states, float32)
     """
 
     RANKS = {"h": 2, "w": 4, "offset": 0}

@@ -20,10 +20,22 @@ from mfjax.variables.spins import Spins
 
 @dataclass(frozen=True, init=False, eq=False, repr=False, kw_only=True)
 class RBM(Model):
-    """Units in {0, 1} with p(v, u) ∝ exp(visible_bias·v + hidden_bias·u + vᵀwu + offset).
+    """The restricted Boltzmann machine.
 
-    The variables are the visible units and then the hidden ones; data holds only the visible.
-    Leading axes are batch axes and broadcast.
+    Visible units v and hidden units u in {0, 1} have p(v, u) ∝ exp(a·v + b·u + vᵀwu + offset). The
+    variables are the visible units and then the hidden ones; data holds only the visible. Leading
+    axes are batch axes, and broadcast.
+
+    Args:
+        visible_bias: a, (..., V).
+        hidden_bias: b, (..., H).
+        w: The weights, (..., V, H).
+        offset: A constant that is added to ln Z, (...).
+
+    Examples:
+        >>> import mfjax as mf
+        >>> mf.RBM.start([[0, 1, 1], [1, 0, 1]], hidden=2)
+        RBM(3 visible and 2 hidden units, float32)
     """
 
     RANKS = {"visible_bias": 1, "hidden_bias": 1, "w": 2, "offset": 0}
@@ -52,7 +64,14 @@ class RBM(Model):
     def start(
         cls, data: ArrayLike, hidden: int, seed: int = 0, weights: ArrayLike | None = None
     ) -> "RBM":
-        """Return a machine to train on `data`: its means, and small random weights."""
+        """Return a machine to train: it has the data's means, and small random weights.
+
+        Args:
+            data: Rows of 0 and 1, (rows, V).
+            hidden: The number of hidden units.
+            seed: For the weights.
+            weights: How often each row counts, (rows,).
+        """
         odds = log_odds(data, weights)
         w = np.random.default_rng(seed).normal(0, 0.01, (len(odds), hidden))
         return cls(odds, np.zeros(hidden), w)

@@ -19,10 +19,21 @@ from mfjax.models.spins import SpinModel
 
 @dataclass(frozen=True, init=False, eq=False, repr=False, kw_only=True)
 class SparseIsing(SpinModel):
-    """Spins s in {-1, +1} with p(s) ∝ exp(h·s + Σ_e w_e s_i s_j + offset), for edges e = (i, j).
+    """The Ising model on a graph.
 
-    `edges` lists each pair once, and is shared by the batch. Leading axes of `h` and `w` are batch
-    axes and broadcast.
+    Spins s in {-1, +1} have p(s) ∝ exp(h·s + Σ_e w_e s_i s_j + offset), for edges e = (i, j).
+    Leading axes are batch axes, and broadcast.
+
+    Args:
+        h: The fields, (..., N).
+        edges: Each pair once, (E, 2). The batch shares them.
+        w: The coupling on each edge, (..., E).
+        offset: A constant that is added to ln Z, (...).
+
+    Examples:
+        >>> import mfjax as mf
+        >>> mf.SparseIsing([0.2, 0.0, 0.0], [[0, 1], [1, 2]], [0.5, -0.3])
+        SparseIsing(3 spins, 2 edges, float32)
     """
 
     RANKS = {"h": 1, "w": 1, "offset": 0}

@@ -24,11 +24,24 @@ from mfjax.variables.categorical import Categorical
 
 @dataclass(frozen=True, init=False, eq=False, repr=False, kw_only=True)
 class SparsePotts(Model):
-    """States x with p(x) ∝ exp(Σ h_i(x_i) + Σ_e w_e C(x_i, x_j) + offset), for edges e = (i, j).
+    """A Markov random field whose edges share one table, as on an image or a sequence.
 
-    `edges` lists each pair once, as `grid_edges` does, and is shared by the batch. The
-    `compatibility` C need not be symmetric, and is the identity by default. -inf in `h` (..., N, K)
-    forbids a state. Leading axes of `h`, `w` and C are batch axes and broadcast.
+    States x_i from 0 to K - 1 have p(x) ∝ exp(Σ h_i(x_i) + Σ_e w_e C(x_i, x_j) + offset), for edges
+    e = (i, j). Leading axes are batch axes, and broadcast.
+
+    Args:
+        h: The fields, (..., N, K). -inf forbids a state.
+        edges: Each pair once, (E, 2), such as those of `grid_edges`. The batch shares them.
+        w: The weight of each edge, (..., E).
+        compatibility: C, (..., K, K), which need not be symmetric. By default the identity.
+        offset: A constant that is added to ln Z, (...).
+
+    Examples:
+        >>> import numpy as np
+        >>> import mfjax as mf
+        >>> edges = mf.grid_edges(8, 8)
+        >>> mf.SparsePotts(np.zeros((64, 3)), edges, np.full(len(edges), 0.5))
+        SparsePotts(64 variables of 3 states, 112 edges, float32)
     """
 
     RANKS = {"h": 2, "w": 1, "compatibility": 2, "offset": 0}

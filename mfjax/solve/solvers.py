@@ -61,10 +61,16 @@ class Implicit(Solver):
 
 
 class OnChip(Implicit):
-    """Run each member's whole solve in one GPU kernel, which reads its couplings once.
+    """A solver that runs each member's whole solve in one GPU kernel, reading its couplings once.
 
     It takes `Naive`, `TAP` and other `MeanField` methods on an `Ising` model of up to 128 spins, in
     float32. Without a GPU the kernel is interpreted, which is slow.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> round(float(mf.infer(model, mf.TAP(), solver=mf.OnChip()).log_z), 3)
+        1.53
     """
 
     MAX_SPINS: ClassVar[int] = 128
@@ -80,10 +86,22 @@ class OnChip(Implicit):
 
 
 class Unrolled(Solver):
-    """Take `steps` plain steps, and differentiate through them.
+    """A solver that takes a fixed number of plain steps, and is differentiated through them.
 
-    Each updates all the means, or all the log-messages, at once, and keeps the share `damping` of
-    the old ones. The result has `converged` if its residual is at most `tol`, and never warns.
+    Each step updates all the means, or all the log-messages, at once. It never warns.
+
+    Args:
+        steps (int): How many to take.
+        damping (float): The share of the old values that a step keeps.
+        tol (float): The residual up to which the result has `converged`. By default that of
+            `infer`.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> result = mf.infer(model, mf.Naive(), solver=mf.Unrolled(2))
+        >>> int(result.steps), bool(result.converged)
+        (2, False)
     """
 
     steps: int

@@ -13,10 +13,20 @@ MAX_OFFSETS = 16
 
 
 def grid_edges(*shape: int, periodic: bool = False) -> Int[np.ndarray, "e 2"]:
-    """List the edges (i, j) of a lattice whose sites are numbered row by row.
+    """List the edges of a lattice whose sites are numbered row by row.
 
-    Those along the last axis come first, in the order of i, and j is one step further along. With
-    `periodic`, each axis of three sites or more also has edges from its last site to its first.
+    Args:
+        *shape: The number of sites along each axis.
+        periodic: Whether each axis of three sites or more also joins its last site to its first.
+
+    Returns:
+        The pairs (i, j), as (E, 2), where j is one step further along. Those along the last axis
+        come first, in the order of i.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> mf.grid_edges(2, 2).tolist()
+        [[0, 1], [2, 3], [0, 2], [1, 3]]
     """
     if not shape or not all(isinstance(n, numbers.Integral) and n > 0 for n in shape):
         raise ValueError(f"Expected lengths from 1 up, not {shape}. Call grid_edges(3, 4).")

@@ -26,13 +26,24 @@ from mfjax.variables.base import Marginals, States, Values, Variables
 
 
 class Categorical(Variables):
-    """Variables whose states are numbered from 0. `marginals_of` lays a mean out as (N, K)."""
+    """Variables whose states are numbered from 0. A mean has a probability for each state, flat.
+
+    Args:
+        layout (Layout): Where each state lies in a mean. `Categorical.of` works it out.
+        allowed (Array | bool): The states that evidence leaves. `infer` sets it.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> mf.Categorical.of([2, 3]).state_counts.tolist()
+        [2, 3]
+    """
 
     layout: Layout
     allowed: Bool[Array, " states"] | bool = True
 
     @classmethod
     def of(cls, cardinalities: ArrayLike) -> Self:
+        """Return variables with these numbers of states, (N,)."""
         counts = as_indices("cardinalities", cardinalities)
         return cls(Layout.of(len(counts), counts))
 
@@ -125,9 +136,11 @@ class Categorical(Variables):
         return jnp.sqrt(self.mean(field))
 
     def marginals_of(self, mean: Vector) -> Marginals:
+        """Lay a mean out as (N, K), with zeros past a variable's last state."""
         return self.layout.padded(mean)
 
     def mean_of(self, marginals: Marginals) -> Vector:
+        """Flatten marginals (N, K), or fields of that shape."""
         return self.layout.flat(marginals)
 
     def field_of(self, marginals: Marginals) -> Vector:

@@ -14,7 +14,19 @@ from mfjax.variables.base import Marginals, States, Values, Variables
 
 
 class Spins(Variables):
-    """`size` spins, whose states users write as `coding`."""
+    """Variables of two states. Inside a `System` they are ±1, with one mean each.
+
+    Args:
+        size (int): How many there are.
+        coding (tuple[int, int]): What users call the two states.
+        evidence (Array | None): What is observed, (N,). `infer` sets it.
+
+    Examples:
+        >>> import numpy as np
+        >>> import mfjax as mf
+        >>> mf.Spins(1).marginals_of(np.array([0.5])).tolist()
+        [[0.25, 0.75]]
+    """
 
     size: int
     coding: tuple[int, int] = (-1, 1)

@@ -51,6 +51,7 @@ needs_compiler = pytest.mark.skipif(
 
 class Program(NamedTuple):
     thunks: list[str]  # the kinds of step that the host takes, with those inside its loops
+    from_the_host: list[str]  # the outermost of those
     workspace: int  # bytes
     spills: list[int]  # bytes, of each Mosaic kernel
     text: str
@@ -78,6 +79,7 @@ def compiled(function, *arguments, **options):
         reports = "".join(path.read_text() for path in Path(folder).glob("*.ptxas"))
         return Program(
             re.findall(r"\d: k(\w+)", thunks.read_text()),
+            re.findall(r"^\d+: k(\w+)", thunks.read_text(), re.MULTILINE),
             program.memory_analysis().temp_size_in_bytes,
             list(map(int, re.findall(r"(\d+) bytes spill stores", reports))),
             program.as_text(),

@@ -1,5 +1,8 @@
 """What the main jobs compile to for an H100."""
 
+import re
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -15,6 +18,11 @@ MIB = 2**20
 
 def glasses(count, size):
     return (jax.ShapeDtypeStruct((count, *[size] * rank), "float32") for rank in (1, 2))
+
+
+def grid():
+    edges = oracles.grid_edges(64, 64)
+    return mf.SparseIsing(np.zeros(64**2), edges, np.full(len(edges), 0.3))
 
 
 @pytest.mark.parametrize(
@@ -47,9 +55,7 @@ def test_xla_holds_one_copy_of_the_couplings():
 
 
 def test_a_step_of_belief_propagation_is_one_launch():
-    edges = oracles.grid_edges(64, 64)
-    model = mf.SparseIsing(np.zeros(64**2), edges, np.full(len(edges), 0.3))
-    program = compiled(lambda model: mf.infer(model, mf.Bethe().hopeful(model)), model)
+    program = compiled(lambda model: mf.infer(model, mf.Bethe().hopeful(model)), grid())
     assert program.thunks.count("CommandBuffer") == 3  # before the loop, within it and after it
     assert not {"Conditional", "CustomCall"} & set(program.thunks)
 
@@ -57,3 +63,11 @@ def test_a_step_of_belief_propagation_is_one_launch():
 def test_a_step_of_adaptive_tap_factorises_once():
     program = compiled(lambda h, w: mf.infer(mf.Ising(h, w), mf.AdaptiveTAP()), *glasses(40, 48))
     assert program.thunks.count("TriangularSolve") == 1
+
+
+def test_the_manuals_option_leaves_no_step_to_the_host():
+    manual = (Path(__file__).parents[2] / "docs/devices.md").read_text("utf-8")
+    options = {"xla_gpu_enable_command_buffer": re.search(r'parts = "(.*)"', manual)[1]}
+    tap = compiled(lambda h, w: mf.infer(mf.Ising(h, w), mf.TAP()), *glasses(48, 256), **options)
+    bethe = compiled(lambda model: mf.infer(model, mf.Bethe().hopeful(model)), grid(), **options)
+    assert tap.from_the_host == bethe.from_the_host == ["CommandBuffer"]

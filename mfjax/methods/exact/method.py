@@ -28,7 +28,16 @@ MAX_DENSE = 30  # unobserved variables that all interact
 
 
 class Exact(Method):
-    """Sum over all states: by contracting the tables where the graph allows, else in blocks."""
+    """Sum over all states: by variable elimination, as in a junction tree, or by enumeration.
+
+    The cost is exponential in the treewidth. A model past its reach raises `TooLargeError`.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> round(float(mf.infer(model, mf.Exact()).log_z), 3)
+        1.526
+    """
 
     FINDS_FACTOR_MARGINALS = True
     ITERATES = False

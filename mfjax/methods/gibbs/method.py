@@ -34,11 +34,21 @@ KEPT, KEPT_SWEEPS = 50, 4  # states of each chain that a derivative averages ove
 
 
 class Gibbs(Method):
-    """Average over Markov chains that are annealed, resampled, and moved a domain at a time.
+    """Gibbs sampling, with population annealing for ln Z and cluster moves between modes.
 
-    Each chain takes twice `sweeps` sweeps at most. The result has converged if the chains have
-    mixed, and its residual is its `error`. `tol` and `max_steps` play no part. `seed` is a whole
-    number or a JAX key, from which each member of a batch gets a stream of its own.
+    The result has converged if the chains have mixed, and its residual is its `error`. `tol` and
+    `max_steps` play no part.
+
+    Args:
+        seed (int | Array): A whole number or a JAX key. Each member of a batch gets its own stream.
+        chains (int): How many run side by side.
+        sweeps (int): Each chain takes twice this many at most.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> round(float(mf.infer(model, mf.Gibbs(seed=1)).log_z), 1)
+        1.5
     """
 
     IS_RANDOM = True

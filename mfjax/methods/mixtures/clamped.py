@@ -21,9 +21,19 @@ MAX_RUNS = 2**16
 
 
 class Clamped(MetaMethod):
-    """Run `method` on each joint state of the `count` most central variables, and mix the answers.
+    """Condition on a few variables: Z = Σ Z(x_S), over the joint states of a set S.
 
     This cuts the strongest loops, and sums over ordered states where one run would pick one.
+
+    Args:
+        method (Method): What solves each conditioned model. The answers are mixed by their Z's.
+        count (int): How many variables to clamp. The most strongly coupled are chosen.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> round(float(mf.infer(model, mf.Clamped(mf.TAP(), 1)).log_z), 3)
+        1.526
     """
 
     count: int

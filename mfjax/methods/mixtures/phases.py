@@ -15,10 +15,22 @@ DISTINCT = 0.02  # the change of some probability that tells two solutions apart
 
 
 class Phases(FromManyStarts):
-    """Run `method` from its usual start and from each ordered state, and mix distinct solutions.
+    """Solve from the usual start and from each ordered state, and mix the solutions by their Z's.
 
-    On a ferromagnet with a weak field, this gives both directions their share. `count` adds random
-    starts, as in `Restarted`.
+    On a ferromagnet with a weak field, this gives both directions their share.
+
+    Args:
+        method (Method): What solves from each start.
+        count (int): How many random starts to add.
+        anneal (bool): Whether every other random start is first cooled from a high temperature.
+        seed (int | Array): For the random starts.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> magnet = mf.Ising([0.01, 0.0], [[0, 3], [3, 0]])
+        >>> methods = mf.Naive(), mf.Phases(mf.Naive()), mf.Exact()
+        >>> [round(float(mf.infer(magnet, method).mean[0]), 2) for method in methods]
+        [1.0, 0.01, 0.01]
     """
 
     @property

@@ -9,11 +9,21 @@ from mfjax.solve.solvers import Solver
 
 
 class Restarted(FromManyStarts):
-    """Run `method` from its usual start and `count` more, and keep the lowest free energy.
+    """Solve from several starts, and keep the solution of lowest free energy.
 
-    The first restarts are the ordered states and the rest are random. With `anneal`, every other
-    random one is first cooled from a temperature of its own. Solutions that did not converge, or
-    whose Plefka terms are not falling, are set aside.
+    Solutions that did not converge, or whose Plefka terms are not falling, are set aside.
+
+    Args:
+        method (Method): What solves from each start.
+        count (int): How many starts to add to the usual one: the ordered states, then random ones.
+        anneal (bool): Whether every other random start is first cooled from a high temperature.
+        seed (int | Array): For the random starts.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> round(float(mf.infer(model, mf.Restarted(mf.Naive(), 2)).log_z), 3)
+        1.413
     """
 
     @property

@@ -21,10 +21,22 @@ MAX_OPERATIONS = 2e12  # in one step on the CPU, where they take about twenty se
 
 
 class Plefka(MeanField):
-    """The free energy expanded in the couplings at fixed means, and cut after the term `order`.
+    """The Gibbs free energy expanded in the couplings at fixed means (Plefka, 1982).
 
-    Only order 1 bounds ln Z. Past the radius of convergence a higher order is worse than a lower
-    one: `plefka_terms` shows whether the series is falling.
+    -G(m) = entropy + h·m + T_1 + … + T_order. Only order 1 bounds ln Z. Past the radius of
+    convergence a higher order is worse than a lower one: `plefka_terms` shows whether the terms are
+    falling.
+
+    Args:
+        order (int): The last term, up to 9. Above 2 it needs pairwise couplings among spins.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> print(mf.Plefka(2).equation())
+        atanh m_i = h_i
+            + Σ_j w_ij m_j
+            - m_i Σ_j w_ij^2 v_j
+        where v = 1 - m^2
     """
 
     order: int
@@ -141,12 +153,31 @@ def _check_order(order: int) -> None:
 
 
 class Naive(Plefka):
-    """Naive mean field, `Plefka(1)`. Its ln Z is a lower bound."""
+    """Naive, or variational, mean field: `Plefka(1)`. Its ln Z is a lower bound.
+
+    On pairwise spins, m_i = tanh(h_i + Σ_j w_ij m_j).
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> round(float(mf.infer(model, mf.Naive()).log_z), 3)
+        1.413
+    """
 
     order: int = field(default=1, init=False)
 
 
 class TAP(Plefka):
-    """The Thouless-Anderson-Palmer equations, `Plefka(2)`."""
+    """The equations of Thouless, Anderson and Palmer (1977): `Plefka(2)`.
+
+    On pairwise spins, m_i = tanh(h_i + Σ_j w_ij m_j - m_i Σ_j w_ij² (1 - m_j²)). The last sum is
+    Onsager's reaction term.
+
+    Examples:
+        >>> import mfjax as mf
+        >>> model = mf.Ising([0.2, 0.0], [[0, 0.5], [0.5, 0]])
+        >>> round(float(mf.infer(model, mf.TAP()).log_z), 3)
+        1.53
+    """
 
     order: int = field(default=2, init=False)
