@@ -37,10 +37,13 @@ def test_gradients_with_hidden_spins(method):
     data = oracles.draw(oracles.ising(H, W), 5)
     data[1:, :2] = np.nan
 
+    @jax.jit
+    @jax.value_and_grad
     def total(t):
         return mf.log_likelihood(mf.Ising(H + t * np.c_[[1, 0]], W * (1 + t)), data, method).sum()
 
-    assert_allclose(jax.jit(jax.grad(total))(0.0), oracles.slope(total, 0.0, 1.0), rtol=1e-6)
+    slope = oracles.slope(lambda t: total(float(t))[0], 0.0, 1.0)
+    assert_allclose(total(0.0)[1], slope, rtol=1e-6)
 
 
 def test_the_pseudolikelihood_of_an_rbm_is_not_random():
