@@ -143,7 +143,7 @@ def invert_member(
         h=jnp.where(means.field == -jnp.inf, -jnp.inf, 0 * mean), w=jnp.where(own, 0, precision)
     )
     if isinstance(method, Plefka):
-        w, field, hessian, unsolved = _LinearResponse(method, means, like).solution()
+        w, field, hessian, unsolved = _LinearResponse(method, means, like).solution(diagonal)
     else:
         w, field, hessian, unsolved = bethe_solution(means.mean, like.w)
     if diagonal:
@@ -168,14 +168,15 @@ class _LinearResponse(Equation):
     means: SpinMeans | StateMeans
     like: Pairwise  # whose `w` is the precision between different variables
 
-    def solution(self) -> Solution:
+    def solution(self, diagonal: bool) -> Solution:
         precision, tol = self.like.w, default_tol(self.like.dtype)
         w, unsolved = -precision, jnp.zeros_like(precision, bool)
         if self.method.order > 1:
             w, unsolved = self.means.closed_form(precision)
         if coupled := self.method not in map(Plefka, range(1, self.means.closed_order + 1)):
             w = Implicit(tol, MAX_STEPS).solve(self, w).state
-        field, hessian = self._slopes(self.method, w)
+        # Couplings of each spin to itself cancel TAP's reaction field, which saves its Hessian.
+        field, hessian = self._slopes(Plefka(1) if diagonal and not coupled else self.method, w)
         if coupled:
             unsolved = jnp.abs(self.like.between(hessian) + precision) > 100 * tol * (
                 1 + jnp.abs(w)
