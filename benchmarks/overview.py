@@ -18,12 +18,12 @@ def orders(axes):
 
 
 def contacts(axes, data):
-    scores = mf.contacts(data / "alignments/PF00595.fasta.gz")
-    i, j = np.loadtxt(data / "alignments/PF00595.contacts", int, usecols=(0, 1)).T - 1
+    scores = mf.contacts(data / "alignments/DHFR.a2m.gz")
+    i, j = np.loadtxt(data / "alignments/DHFR.contacts", int, usecols=(0, 1)).T - 1
     known = np.zeros(scores.shape, bool)
     known[i, j] = known[j, i] = True
     plot.contact_map(axes, scores, known, separation=6)
-    axes.set_title("PDZ contacts, over the structure's (grey)")
+    axes.set_title("DHFR's contacts, on the true ones (grey)")
 
 
 def mutations(axes, data):
@@ -31,7 +31,7 @@ def mutations(axes, data):
     family = mf.fit_family(data / "mutations/BLAT_ECOLX.a2m.gz")
     measured = measured[measured.mutant.str[:-1].isin(family.model.names)]
     axes.scatter(family.mutation_effects(list(measured.mutant)), measured.fitness, s=2, alpha=0.3)
-    axes.set(xlabel="predicted effect", ylabel="measured fitness")
+    axes.set(xlabel="predicted effect", ylabel="measured fitness", xticks=[-10, -5, 0])
     axes.set_title(f"{len(measured):,} mutants of TEM-1")
 
 

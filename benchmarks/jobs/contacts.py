@@ -38,6 +38,7 @@ def measure(path, run):
             stem, np.asarray(mf.contacts(alignment, stage="pseudolikelihood")), separation
         ),
         "Standard recipe": precision(stem, standard, separation),
+        "By chance": precision(stem, standard, separation, of_all=True),
         "mfjax, ms": ms(ours),
         "NumPy, ms": ms(theirs),
         "Speed-up": f"{theirs / ours:.1f}×",
@@ -49,9 +50,10 @@ def cost(run):
     return {"Command, s": f"{run.seconds:.1f}", "Peak MB": f"{run.megabytes:,.0f}"}
 
 
-def precision(stem, scores, separation):
+def precision(stem, scores, separation, of_all=False):
     known = set(map(tuple, np.loadtxt(f"{stem}.contacts", int, usecols=(0, 1)).tolist()))
     columns = np.loadtxt(f"{stem}.resolved", int).tolist()
     pairs = [(i, j) for i in columns for j in columns if j - i >= separation]
     pairs.sort(key=lambda pair: -scores[pair[0] - 1, pair[1] - 1])
-    return f"{np.mean([pair in known for pair in pairs[: len(columns)]]):.3f}"
+    best = pairs if of_all else pairs[: len(columns)]
+    return f"{np.mean([pair in known for pair in best]):.3f}"
