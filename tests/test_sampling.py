@@ -79,7 +79,7 @@ def test_failures_are_nan():
     assert np.isnan(drawn).all(axis=(1, 2)).tolist() == [False, True]
 
 
-@pytest.mark.parametrize("case", ["dense", "sets", "rbm", "tables"])  # others: test_every_pair
+@pytest.mark.parametrize("case", CASES)
 def test_gibbs_as_a_method(case):
     model, oracle = CASES[case]
     result, exact = mf.infer(model, mf.Gibbs(1, sweeps=200), EVIDENCE), oracle(EVIDENCE)

@@ -46,7 +46,7 @@ def _print_version(wanted: bool) -> None:
 
 
 @app.callback()
-def options(
+def _before_any_command(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,

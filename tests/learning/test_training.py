@@ -46,6 +46,7 @@ def test_moments_are_those_of_linear_response():
         ("sets", mf.TAP()),
         ("tables", mf.Bethe()),
         ("tables", mf.Gibbs()),
+        ("rbm", mf.Gibbs()),
         ("rbm", mf.Plefka(3)),
     ],
 )

@@ -38,9 +38,9 @@ def test_it_is_the_ising_model_of_its_spins(method):
     )
     assert_allclose(result.log_z, expected.log_z)
     assert_allclose(result.mean, expected.marginals[:, 1], atol=1e-9)
-    if method != mf.Plefka(5):  # from there on it is the dense matrix's code
-        covariances = (mf.covariance(model, method) for model in (mf.RBM(a, b, w), spins))
-        assert_allclose(4 * next(covariances), next(covariances), atol=1e-8)
+    assert_allclose(
+        4 * mf.covariance(mf.RBM(a, b, w), method), mf.covariance(spins, method), atol=1e-8
+    )
 
 
 def test_inference_forms_no_square_matrix():
